@@ -1,0 +1,97 @@
+package ssh
+
+import (
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/broker/brokertest"
+)
+
+func TestSplitAndJoin(t *testing.T) {
+	for line, want := range map[string]string{
+		"  show \t version ":              "show version",
+		"git-upload-pack '/a/b.git'":      "git-upload-pack '/a/b.git'",
+		`x "a b" a\ b '' --n=1 =ls`:       `x 'a b' 'a b' '' --n=1 '=ls'`,
+		`x "\$a\n" '\' a'b'"c" \`:         `x '$a'\\'n' ''\\'' 'abc' ''\\''`,
+		"x a;b `c` ~ * #d {e,f} it\\'s !": "x 'a;b' '`c`' '~' '*' '#d' '{e,f}' 'it'\\''s' ''\\!''",
+	} {
+		if words, err := split(line); err != nil || join(words) != want {
+			t.Errorf("%s: got %s, %v; want %s", line, join(words), err, want)
+		}
+	}
+	for _, line := range []string{"x 'a", `x "a\"`, "x\ny", "x\x00"} {
+		if _, err := split(line); err == nil {
+			t.Errorf("%q was accepted", line)
+		}
+	}
+}
+
+func TestShellsReadWhatWasMatched(t *testing.T) {
+	alphabet := []rune("ab =-'\"\\$`;&|<>(){}[]*?~#!%^,\té")
+	random := rand.New(rand.NewPCG(1, 2))
+	words, want := []word{{text: "printf"}, {text: "%s\\n"}}, ""
+	for range 2000 {
+		text := make([]rune, random.IntN(6))
+		for i := range text {
+			text[i] = alphabet[random.IntN(len(alphabet))]
+		}
+		words = append(words, word{text: string(text)})
+		want += string(text) + "\n"
+	}
+	line := join(words)
+	for _, shell := range []string{"sh", "bash"} {
+		if got := brokertest.Shell(t.TempDir(), map[string]string{"LINE": line}, shell+` -c "$LINE"`); got.Output != want {
+			t.Errorf("%s read other words", shell)
+		}
+	}
+	again, err := split(line)
+	if err != nil || !slices.EqualFunc(words, again, func(a, b word) bool { return a.text == b.text }) {
+		t.Errorf("split read other words: %v", err)
+	}
+}
+
+func TestCompile(t *testing.T) {
+	rules, err := Config{Hosts: []string{"a@Web.Example.", "b@web.example:22", "ops@corp@[::1]:2222"}, KnownHosts: "/k"}.Compile(nil)
+	if err != nil || !slices.Equal(rules.Destinations(), []string{"[::1]:2222", "web.example:22"}) {
+		t.Fatalf("got %v, %v", rules, err)
+	}
+	if _, err := New(rules, nil, broker.Host{}); err == nil {
+		t.Error("an item with no credential was accepted")
+	}
+	hosts := []string{"a@h"}
+	for _, c := range []struct {
+		config Config
+		want   string
+	}{
+		{Config{}, "hosts: want at least one"},
+		{Config{Hosts: []string{"h:22"}}, "hosts: entry 1"},
+		{Config{Hosts: []string{"a@h", "a@*.example"}}, "hosts: entry 2"},
+		{Config{Hosts: []string{"a\nProxyCommand x@h"}}, "hosts: entry 1"},
+		{Config{Hosts: []string{"a@h:0"}}, "want a port"},
+		{Config{Hosts: []string{"a@"}}, "one exact host"},
+		{Config{Hosts: hosts, KnownHosts: "known_hosts"}, "known_hosts: want the absolute path"},
+		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{}}, "commands: want at least one"},
+		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{}}}, "fixed program"},
+		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df -h"}}}, "fixed program"},
+		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"{any}"}}}, "fixed program"},
+		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df", "{dir}"}}}, "not in params"},
+	} {
+		if _, err := c.config.Compile(nil); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%v: got %v, want %s", c.config, err, c.want)
+		}
+	}
+}
+
+func BenchmarkNew(b *testing.B) {
+	rules, err := Config{Hosts: []string{"a@h"}, KnownHosts: "/k"}.Compile(nil)
+	brokertest.Check(b, err)
+	host := brokertest.NewKeeper(b, "", nil, map[string]string{"password": "x"}).Host
+	for b.Loop() {
+		made, err := New(rules, nil, host)
+		brokertest.Check(b, err)
+		made.Setup()
+	}
+}
