@@ -2,11 +2,9 @@ package broker
 
 import (
 	"errors"
-	"net"
-	"net/netip"
-	"strconv"
 	"strings"
 
+	"abadge-sandbox/internal/egress/rule"
 	"abadge-sandbox/internal/mask"
 	"abadge-sandbox/internal/secret"
 )
@@ -14,10 +12,13 @@ import (
 // Prefix starts every message that a broker gives to a client in the sandbox.
 const Prefix = "abadge-sandbox: "
 
-// minMasked is the length of the shortest password that is masked. A shorter
+// CABundle is where a sandbox finds the CA of Host.Certificate.
+const CABundle = "/etc/ssl/certs/ca-certificates.crt"
+
+// MinMasked is the length of the shortest password that is masked. A shorter
 // one could be found by asking the server to repeat a list of guesses, and may
 // be an ordinary word whose masking would damage a dump or a copied file.
-const minMasked = 12
+const MinMasked = 12
 
 var errAudit = errors.New("the audit log cannot be written")
 
@@ -40,7 +41,7 @@ func (h Host) Refuse(e Event, why error) string {
 func (h Host) Masker(fields ...string) *mask.Masker {
 	var values []secret.Value
 	for _, name := range fields {
-		if v := h.Fields[name]; len(v.Reveal()) >= minMasked {
+		if v := h.Fields[name]; len(v.Reveal()) >= MinMasked {
 			values = append(values, v)
 		}
 	}
@@ -50,21 +51,14 @@ func (h Host) Masker(fields ...string) *mask.Masker {
 // ParseDest returns the canonical host:port of one exact host, written with or
 // without its port. The result is safe to write into a client's settings.
 func ParseDest(text, defaultPort string) (string, error) {
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = strings.TrimSuffix(strings.TrimPrefix(text, "["), "]"), defaultPort
+	if !strings.Contains(text, ":") {
+		text += ":" + defaultPort
 	}
-	host = strings.TrimSuffix(strings.ToLower(host), ".")
-	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
-		host = addr.String()
-	} else if !Only(host, "-._") || host[0] == '-' || host[0] == '.' {
-		return "", errors.New("want one exact host name or address")
+	dest, err := rule.ParseDest(text)
+	if dest.Wild() {
+		return "", errors.New("want one exact host")
 	}
-	n, err := strconv.ParseUint(port, 10, 16)
-	if err != nil || n == 0 {
-		return "", errors.New("want a port from 1 to 65535")
-	}
-	return net.JoinHostPort(host, strconv.FormatUint(n, 10)), nil
+	return dest.String(), err
 }
 
 // Only reports whether s is not empty and holds only ASCII letters, digits and

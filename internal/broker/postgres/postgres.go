@@ -101,7 +101,7 @@ func (b *Broker) Setup() broker.Setup {
 			// This leg never leaves the host, and with "prefer" libpq would try
 			// every refused login twice. A client that asks for TLS still gets it.
 			"PGSSLMODE":     "disable",
-			"PGSSLROOTCERT": "/etc/ssl/certs/ca-certificates.crt",
+			"PGSSLROOTCERT": broker.CABundle,
 		},
 	}
 }

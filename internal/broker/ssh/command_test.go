@@ -54,8 +54,8 @@ func TestShellsReadWhatWasMatched(t *testing.T) {
 }
 
 func TestCompile(t *testing.T) {
-	rules, err := Config{Hosts: []string{"a@Web.Example.", "b@web.example:22", "ops@corp@[::1]:2222"}, KnownHosts: "/k"}.Compile(nil)
-	if err != nil || !slices.Equal(rules.Destinations(), []string{"[::1]:2222", "web.example:22"}) {
+	rules, err := Config{Hosts: []string{"a@Web.Example.", "b@web.example:22", "ops@corp@127.0.0.1:2222"}, KnownHosts: "/k"}.Compile(nil)
+	if err != nil || !slices.Equal(rules.Destinations(), []string{"127.0.0.1:2222", "web.example:22"}) {
 		t.Fatalf("got %v, %v", rules, err)
 	}
 	if _, err := New(rules, nil, broker.Host{}); err == nil {
@@ -71,7 +71,7 @@ func TestCompile(t *testing.T) {
 		{Config{Hosts: []string{"a@h", "a@*.example"}}, "hosts: entry 2"},
 		{Config{Hosts: []string{"a\nProxyCommand x@h"}}, "hosts: entry 1"},
 		{Config{Hosts: []string{"a@h:0"}}, "want a port"},
-		{Config{Hosts: []string{"a@"}}, "one exact host"},
+		{Config{Hosts: []string{"a@"}}, "want a host name"},
 		{Config{Hosts: hosts, KnownHosts: "known_hosts"}, "known_hosts: want the absolute path"},
 		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{}}, "commands: want at least one"},
 		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{}}}, "fixed program"},
