@@ -14,7 +14,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"sync"
 
 	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/egress/rule"
@@ -22,7 +21,7 @@ import (
 	"abadge-sandbox/internal/secret"
 )
 
-const maxHeaderBytes = 256 << 10
+const maxHeaderBytes = broker.MaxHeaderBytes
 
 // A Credential is a value and the text that the sandbox holds in its place.
 type Credential struct {
@@ -81,26 +80,7 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, dest rule.Dest) {
 	if s.tls {
 		conn = tls.Server(conn, &tls.Config{GetCertificate: s.certificate, NextProtos: []string{"http/1.1"}, SessionTicketsDisabled: true})
 	}
-	listener := &oneConn{conn: conn, addr: conn.LocalAddr(), ended: make(chan struct{})}
-	var handlers sync.WaitGroup
-	server := &http.Server{
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			handlers.Add(1)
-			defer handlers.Done()
-			s.serve(w, r, raw)
-		}),
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateClosed || state == http.StateHijacked {
-				close(listener.ended)
-			}
-		},
-		BaseContext:                  func(net.Listener) context.Context { return ctx },
-		MaxHeaderBytes:               maxHeaderBytes,
-		DisableGeneralOptionsHandler: true,
-		ErrorLog:                     silent(),
-	}
-	_ = server.Serve(listener)
-	handlers.Wait() // an upgraded connection outlives the server
+	broker.ServeHTTP(ctx, conn, func(w http.ResponseWriter, r *http.Request) { s.serve(w, r, raw) })
 }
 
 // silent returns a logger for net/http, whose messages quote what peers sent.
@@ -114,23 +94,3 @@ func (s *session) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, err
 	}
 	return s.Certificate(s.dest.Host)
 }
-
-// oneConn is a listener that yields one connection, and fails once that ends.
-type oneConn struct {
-	conn  net.Conn
-	addr  net.Addr
-	ended chan struct{}
-}
-
-func (l *oneConn) Accept() (net.Conn, error) {
-	if conn := l.conn; conn != nil {
-		l.conn = nil
-		return conn, nil
-	}
-	<-l.ended
-	return nil, net.ErrClosed
-}
-
-func (l *oneConn) Close() error { return nil }
-
-func (l *oneConn) Addr() net.Addr { return l.addr }
