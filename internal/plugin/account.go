@@ -55,14 +55,14 @@ func (t *token) usable() bool {
 }
 
 // authenticate fetches the item and brings c.account up to date with it. The
-// caller holds c.turn, and wipes the fields even on an error.
-func (c *Client) authenticate(ctx context.Context, fetch Fetch) (secret.Fields, error) {
+// caller holds c.turn.
+func (c *Client) authenticate(ctx context.Context, fetch Fetch) error {
 	if c.settings.OAuth2 != nil {
 		c.host.Refreshing.Lock()
 		defer c.host.Refreshing.Unlock()
 	}
 	if err := cmp.Or(c.life.Err(), ctx.Err()); err != nil {
-		return nil, describe(err, 0)
+		return describe(err, 0)
 	}
 	a := &c.account
 	fields, err := fetch(ctx)
@@ -70,8 +70,9 @@ func (c *Client) authenticate(ctx context.Context, fetch Fetch) (secret.Fields, 
 		if ctx.Err() == nil {
 			c.retire(nil)
 		}
-		return nil, err
+		return err
 	}
+	defer fields.Wipe()
 	if sum := digest(fields); sum != a.digest {
 		// It may be another account, which must not inherit this one's session.
 		c.retire(nil)
@@ -90,7 +91,7 @@ func (c *Client) authenticate(ctx context.Context, fetch Fetch) (secret.Fields, 
 		}
 		err = a.setToken(c.settings.Header, value)
 	}
-	return fields, err
+	return err
 }
 
 func digest(fields secret.Fields) (sum [sha256.Size]byte) {
@@ -169,7 +170,7 @@ func (c *Client) authorize(fields secret.Fields) error {
 	// Not even Close interrupts this: the answer may hold the only refresh token.
 	ctx, cancel := context.WithTimeout(context.Background(), setupTimeout)
 	defer cancel()
-	issued, err := config.Token(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: c.http, CheckRedirect: noRedirect}))
+	issued, err := config.Token(context.WithValue(ctx, oauth2.HTTPClient, &http.Client{Transport: c.host.Transport, CheckRedirect: noRedirect}))
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
 		return tokenRefusal(refusal)
 	} else if err != nil {

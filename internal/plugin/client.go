@@ -10,12 +10,10 @@ package plugin
 
 import (
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"sync"
 	"time"
@@ -39,17 +37,16 @@ var (
 
 // Host is what the keeper lends a Client.
 type Host struct {
-	// Dial and TLS reach the url and the token_url.
-	Dial func(ctx context.Context, dest string) (net.Conn, error)
-	TLS  *tls.Config
+	// Transport reaches the url and the token_url, and verifies their certificates.
+	Transport *http.Transport
 	// SaveRefreshToken durably replaces the item's refresh token, unless it is
 	// no longer the old one. It is nil for an item that cannot be written.
 	SaveRefreshToken func(old, rotated secret.Value) error
 	// Refreshing is held from fetching an OAuth item to saving its new refresh
 	// token. Clients of one item share it: a token spent twice can end the account.
 	Refreshing *sync.Mutex
-	// Start runs the command with fields brokered. It must copy what it keeps.
-	Start func(ctx context.Context, fields secret.Fields) (Process, error)
+	// Start runs the command in a sandbox. Its error is passed on.
+	Start func(ctx context.Context) (Process, error)
 }
 
 // Process is a running stdio server. Stop must unblock both streams.
@@ -69,7 +66,6 @@ type Client struct {
 	name     string
 	settings Settings
 	host     Host
-	http     *http.Transport
 	life     context.Context
 	end      context.CancelFunc
 
@@ -83,7 +79,7 @@ type Client struct {
 
 // New returns a Client that connects on first use. The settings must have passed Check.
 func New(name string, s Settings, host Host) *Client {
-	c := &Client{name: name, settings: s, host: host, http: newTransport(host)}
+	c := &Client{name: name, settings: s, host: host}
 	c.life, c.end = context.WithCancel(context.Background())
 	return c
 }
@@ -92,29 +88,35 @@ func New(name string, s Settings, host Host) *Client {
 func (c *Client) Close() {
 	c.end()
 	c.retire(nil)
-	c.http.CloseIdleConnections()
+	c.host.Transport.CloseIdleConnections()
 }
 
 // Call is one use of a tool.
 type Call struct {
-	Tool        string // the upstream's name for it
-	Fingerprint string // from the listing that the call was planned against
+	Tool        string // as offered
+	Fingerprint string // from the listing that the call was planned against, if any
 	Arguments   json.RawMessage
+	// Commit runs once, when nothing else can refuse the call. If it fails, the
+	// call is not sent.
+	Commit func() error
 }
 
 // Call makes the call and returns a CallToolResult, bounded and masked.
 func (c *Client) Call(ctx context.Context, fetch Fetch, call Call) (Result, error) {
 	var result Result
+	commit := sync.OnceValue(call.Commit)
 	err := c.withTools(ctx, fetch, func(ctx context.Context, l lease, offer Offer) (again bool, err error) {
 		tool, ok := offer.find(call.Tool)
-		if !ok || tool.Fingerprint != call.Fingerprint {
+		if !ok || call.Fingerprint != "" && tool.Fingerprint != call.Fingerprint {
 			return false, ErrSchemaChanged
 		}
 		if err := ctx.Err(); err != nil {
 			return false, describe(err, 0)
 		}
-		params := params{Name: call.Tool, Arguments: call.Arguments}
-		reply, err := l.request(ctx, mcp.MethodToolsCall, params, tool.InputSchema)
+		if err := commit(); err != nil {
+			return false, err
+		}
+		reply, err := l.request(ctx, mcp.MethodToolsCall, params{Name: tool.upstream, Arguments: call.Arguments}, tool.InputSchema)
 		switch {
 		case errors.Is(err, errUnauthorized), errors.Is(err, errSessionEnded):
 			return true, err
@@ -122,6 +124,7 @@ func (c *Client) Call(ctx context.Context, fetch Fetch, call Call) (Result, erro
 			return false, fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 		}
 		result, err = readResult(reply, l.masker)
+		result.Fingerprint = tool.Fingerprint
 		return false, err
 	})
 	return result, err
@@ -202,8 +205,7 @@ func (c *Client) acquire(ctx context.Context, fetch Fetch) (lease, error) {
 func (c *Client) prepare(ctx context.Context, fetch Fetch) (lease, error) {
 	c.turn.Lock()
 	defer c.turn.Unlock()
-	fields, err := c.authenticate(ctx, fetch)
-	defer fields.Wipe()
+	err := c.authenticate(ctx, fetch)
 	if err != nil {
 		return lease{}, err
 	}
@@ -218,7 +220,7 @@ func (c *Client) prepare(ctx context.Context, fetch Fetch) (lease, error) {
 		return l, nil
 	}
 
-	if l.session, err = c.connect(l.token, fields); err != nil {
+	if l.session, err = c.connect(l.token); err != nil {
 		return lease{}, err
 	}
 	c.mu.Lock()

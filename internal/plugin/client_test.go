@@ -3,7 +3,6 @@ package plugin
 import (
 	"bufio"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -18,7 +17,6 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"abadge-sandbox/internal/plugin/plugintest"
-	"abadge-sandbox/internal/secret"
 )
 
 func TestCall(t *testing.T) {
@@ -83,6 +81,14 @@ func TestCredentialIsFetchedForEveryCall(t *testing.T) {
 	})
 }
 
+func TestUncommittedCallIsNotSent(t *testing.T) {
+	f := newFixture(t, "h1", plugintest.Stateless)
+	echo := f.plan("echo", `{}`)
+	echo.Commit = func() error { return errors.New("the disk is full") }
+	f.fails(echo, false, "the disk is full")
+	f.arrived(0)
+}
+
 func TestNamedHeader(t *testing.T) {
 	f := newFixture(t, "h1", plugintest.Stateless, func(s *Settings, _ *Host) { s.Header = "X-Api-Key" })
 	f.succeeds(f.plan("echo", `{}`))
@@ -91,7 +97,7 @@ func TestNamedHeader(t *testing.T) {
 }
 
 func TestUntrustedUpstreamGetsNothing(t *testing.T) {
-	f := newFixture(t, "h1", plugintest.Stateless, func(_ *Settings, h *Host) { h.TLS = &tls.Config{} })
+	f := newFixture(t, "h1", plugintest.Stateless, func(_ *Settings, h *Host) { h.Transport = &http.Transport{} })
 	f.fails(Call{Tool: "echo"}, false, "certificate is not trusted")
 	equal(t, "requests", len(f.upstream.Requests()), 0)
 }
@@ -254,7 +260,7 @@ func TestOddProcesses(t *testing.T) {
 	with := func(main func(*fixture, io.ReadCloser, io.WriteCloser)) *fixture {
 		var f *fixture
 		f = newFixture(t, "stdio", plugintest.Handshake, func(_ *Settings, h *Host) {
-			h.Start = func(context.Context, secret.Fields) (Process, error) {
+			h.Start = func(context.Context) (Process, error) {
 				return f.startWith(func(in io.ReadCloser, out io.WriteCloser) { main(f, in, out) }), nil
 			}
 		})

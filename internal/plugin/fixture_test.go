@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -40,14 +39,11 @@ type fixture struct {
 func newFixture(t *testing.T, transport, version string, adjust ...func(*Settings, *Host)) *fixture {
 	f := &fixture{t: t, upstream: plugintest.NewServer(version), item: map[string]string{"value": firstToken}}
 	settings := Settings{Command: []string{"server"}, Grant: "grant", Tools: []string{"*"}}
-	host := Host{Start: f.start, Refreshing: new(sync.Mutex)}
+	host := Host{Transport: &http.Transport{}, Start: f.start, Refreshing: new(sync.Mutex)}
 	if transport != "stdio" {
 		f.web = f.upstream.Listen(t, transport == "h2")
 		settings = Settings{URL: f.web.URL, Item: "item", Tools: []string{"*"}}
-		host.TLS = f.web.Client().Transport.(*http.Transport).TLSClientConfig
-		host.Dial = func(ctx context.Context, dest string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "tcp", dest)
-		}
+		host.Transport = f.web.Client().Transport.(*http.Transport)
 	}
 	for _, change := range adjust {
 		change(&settings, &host)
@@ -69,7 +65,7 @@ func each(t *testing.T, transports string, test func(*testing.T, *fixture)) {
 	}
 }
 
-func (f *fixture) start(context.Context, secret.Fields) (Process, error) {
+func (f *fixture) start(context.Context) (Process, error) {
 	return f.startWith(func(in io.ReadCloser, out io.WriteCloser) {
 		_ = f.upstream.Run(f.t.Context(), &sdk.IOTransport{Reader: in, Writer: out})
 	}), nil
@@ -120,12 +116,12 @@ func (f *fixture) listed() (offer Offer, err error) {
 func (f *fixture) plan(tool, arguments string) Call {
 	f.t.Helper()
 	offer, err := f.listed()
-	found, ok := offer.find(tool)
+	found, ok := offer.find(offeredName("p", tool))
 	if !ok {
 		f.t.Fatalf("%s is not offered: %v, %v", tool, offer.Omitted, err)
 	}
 	f.upstream.Requests()
-	return Call{Tool: tool, Fingerprint: found.Fingerprint, Arguments: json.RawMessage(arguments)}
+	return Call{Tool: found.Name, Fingerprint: found.Fingerprint, Arguments: json.RawMessage(arguments), Commit: func() error { return nil }}
 }
 
 // succeeds makes a call and returns its result as JSON.

@@ -1,25 +1,9 @@
 package plugin
 
 import (
-	"context"
-	"net"
 	"net/http"
 	"sync/atomic"
-	"time"
 )
-
-func newTransport(host Host) *http.Transport {
-	return &http.Transport{
-		DialContext:            func(ctx context.Context, _, dest string) (net.Conn, error) { return host.Dial(ctx, dest) },
-		TLSClientConfig:        host.TLS.Clone(),
-		ForceAttemptHTTP2:      true,
-		TLSHandshakeTimeout:    setupTimeout,
-		IdleConnTimeout:        time.Minute,
-		MaxResponseHeaderBytes: 64 << 10,
-		// A connection that died in silence would otherwise take every later call.
-		HTTP2: &http.HTTP2Config{SendPingTimeout: 15 * time.Second},
-	}
-}
 
 // noRedirect keeps a credential from following one, and a call from being repeated.
 func noRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }

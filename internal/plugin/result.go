@@ -20,9 +20,9 @@ const (
 
 // Result is an upstream's answer to a call.
 type Result struct {
-	JSON      json.RawMessage // a CallToolResult
-	IsError   bool
-	Truncated bool
+	JSON        json.RawMessage // a CallToolResult
+	IsError     bool
+	Fingerprint string // of the tool as it was called
 }
 
 func readResult(reply *transport.JSONRPCResponse, masker *mask.Masker) (Result, error) {
@@ -32,7 +32,7 @@ func readResult(reply *transport.JSONRPCResponse, masker *mask.Masker) (Result, 
 		switch e.Code {
 		case mcp.INVALID_PARAMS, mcp.INVALID_REQUEST, mcp.METHOD_NOT_FOUND:
 			// The model can mend its arguments.
-			return encode(mcp.NewToolResultError("the plugin rejected the call: "+message), false)
+			return encode(mcp.NewToolResultError("the plugin rejected the call: " + message))
 		}
 		return Result{}, fmt.Errorf("%w: %s", ErrOutcomeUnknown, message)
 	}
@@ -46,7 +46,7 @@ func readResult(reply *transport.JSONRPCResponse, masker *mask.Masker) (Result, 
 	}
 	// Nothing else goes on: _meta could make a client load resources or show a page.
 	passed := &mcp.CallToolResult{Content: got.Content, RawStructuredContent: got.RawStructuredContent, IsError: got.IsError}
-	if result, err := encode(passed, false); err != nil || len(result.JSON) <= maxResult {
+	if result, err := encode(passed); err != nil || len(result.JSON) <= maxResult {
 		return result, err
 	}
 
@@ -61,15 +61,15 @@ func readResult(reply *transport.JSONRPCResponse, masker *mask.Masker) (Result, 
 	cut := mcp.NewToolResultText(string(masker.Mask([]byte(kept))) +
 		"\n[The call was made. Its result is larger than the limit of 1 MiB, so only the start of its text is shown.]")
 	cut.IsError = got.IsError
-	return encode(cut, true)
+	return encode(cut)
 }
 
-func encode(r *mcp.CallToolResult, truncated bool) (Result, error) {
+func encode(r *mcp.CallToolResult) (Result, error) {
 	text, err := json.Marshal(r)
 	if err != nil {
 		return Result{}, fmt.Errorf("%w: its result is malformed", ErrOutcomeUnknown)
 	}
-	return Result{JSON: text, IsError: r.IsError, Truncated: truncated}, nil
+	return Result{JSON: text, IsError: r.IsError}, nil
 }
 
 // maskJSON masks what valid JSON says rather than how it is spelled, since an

@@ -19,7 +19,7 @@ import (
 	"github.com/mark3labs/mcp-go/client/transport"
 	"github.com/mark3labs/mcp-go/mcp"
 
-	"abadge-sandbox/internal/secret"
+	"abadge-sandbox/internal/egress/rule"
 )
 
 // maxMessage bounds one message from an upstream.
@@ -46,11 +46,11 @@ type session struct {
 
 func clientInfo() mcp.Implementation { return mcp.Implementation{Name: "abadge-sandbox", Version: "1"} }
 
-func (c *Client) connect(t *token, fields secret.Fields) (*session, error) {
-	s, err := c.handshake(t, fields, mcp.LATEST_PROTOCOL_VERSION)
+func (c *Client) connect(t *token) (*session, error) {
+	s, err := c.handshake(t, mcp.LATEST_PROTOCOL_VERSION)
 	if errors.Is(err, errExited) {
 		// Some stdio servers exit if the first request is not initialize.
-		s, err = c.handshake(t, fields, mcp.LATEST_LEGACY_PROTOCOL_VERSION)
+		s, err = c.handshake(t, mcp.LATEST_LEGACY_PROTOCOL_VERSION)
 	}
 	if errors.Is(err, errUnauthorized) {
 		t.refused.Store(true)
@@ -58,10 +58,10 @@ func (c *Client) connect(t *token, fields secret.Fields) (*session, error) {
 	return s, err
 }
 
-func (c *Client) handshake(t *token, fields secret.Fields, version string) (*session, error) {
+func (c *Client) handshake(t *token, version string) (*session, error) {
 	ctx, cancel := context.WithTimeout(c.life, setupTimeout)
 	defer cancel()
-	s, err := c.open(ctx, fields)
+	s, err := c.open(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -91,16 +91,16 @@ func (c *Client) handshake(t *token, fields secret.Fields, version string) (*ses
 	return s, nil
 }
 
-func (c *Client) open(ctx context.Context, fields secret.Fields) (*session, error) {
+func (c *Client) open(ctx context.Context) (*session, error) {
 	quiet := slog.New(slog.DiscardHandler) // the library logs what upstreams say
 	if c.settings.URL != "" {
 		t, err := transport.NewStreamableHTTP(c.settings.URL,
-			transport.WithHTTPBasicClient(&http.Client{Transport: authorized{c.http}, CheckRedirect: noRedirect}),
+			transport.WithHTTPBasicClient(&http.Client{Transport: authorized{c.host.Transport}, CheckRedirect: noRedirect}),
 			transport.WithHTTPMaxMessageBytes(maxMessage),
 			transport.WithHTTPLogger(quiet))
 		return &session{transport: t, close: func() { _ = t.Close() }}, err
 	}
-	p, err := c.host.Start(ctx, fields)
+	p, err := c.host.Start(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -199,6 +199,7 @@ func (l lease) cancel(id mcp.RequestId) {
 func describe(err error, status int32) error {
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	_, network := errors.AsType[*net.OpError](err)
+	refusal, guarded := errors.AsType[rule.Refusal](err)
 	switch {
 	case status == http.StatusUnauthorized:
 		return errUnauthorized
@@ -212,6 +213,8 @@ func describe(err error, status int32) error {
 		return errors.New("it sent a message over 8 MiB")
 	case errors.Is(err, transport.ErrTransportClosed):
 		return errExited
+	case guarded:
+		return refusal
 	case untrusted:
 		return errors.New("its certificate is not trusted for its address; check ca_file")
 	case network || status < 0:

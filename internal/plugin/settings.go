@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"net/textproto"
 	"net/url"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -71,8 +70,6 @@ func (s Settings) checkHTTP() error {
 		return errors.New("url needs item, the credential to send")
 	case s.Grant != "":
 		return errors.New("grant goes with command, not with url")
-	case s.CAFile != "" && !filepath.IsAbs(s.CAFile):
-		return errors.New("ca_file must be an absolute path")
 	case header != "" && !httpguts.ValidHeaderFieldName(header):
 		return errors.New("header must be a header's name, such as X-Api-Key")
 	case strings.HasPrefix(header, "Mcp-"), strings.HasPrefix(header, "Content-"),
@@ -110,9 +107,16 @@ func (s Settings) Cleartext() bool {
 	return plain(s.URL) || s.OAuth2 != nil && plain(s.OAuth2.TokenURL)
 }
 
-// Allows reports whether tools admits the upstream's tool of that name.
-func (s Settings) Allows(tool string) bool {
+// allows reports whether tools admits the upstream's tool of that name.
+func (s Settings) allows(tool string) bool {
 	return slices.ContainsFunc(s.Tools, func(pattern string) bool { return matches(pattern, tool) })
+}
+
+// MayOffer reports whether PLUGIN__name could be among the tools offered. A name
+// that ends like a respelled one says too little of the upstream's to judge.
+func (s Settings) MayOffer(name string) bool {
+	stem := strings.TrimRight(name, "0123456789abcdef")
+	return s.allows(name) || len(name)-len(stem) == 8 && strings.HasSuffix(stem, "_")
 }
 
 // matches knows one wildcard: "*" is any text, slashes included.

@@ -27,12 +27,13 @@ const (
 // Tool is an upstream's tool as it is offered to the model.
 type Tool struct {
 	Name        string // PLUGIN__TOOL
-	Upstream    string
 	Description string
 	InputSchema json.RawMessage
 	Annotations mcp.ToolAnnotation
 	// Fingerprint changes when a call planned earlier may no longer fit.
 	Fingerprint string
+
+	upstream string
 }
 
 // Omission is a tool, or a pattern, that the policy allows and that is not offered.
@@ -44,8 +45,8 @@ type Offer struct {
 	Omitted []Omission
 }
 
-func (o Offer) find(upstream string) (Tool, bool) {
-	i := slices.IndexFunc(o.Tools, func(t Tool) bool { return t.Upstream == upstream })
+func (o Offer) find(name string) (Tool, bool) {
+	i := slices.IndexFunc(o.Tools, func(t Tool) bool { return t.Name == name })
 	if i < 0 {
 		return Tool{}, false
 	}
@@ -83,7 +84,7 @@ func (c *Client) list(ctx context.Context, l lease) (Offer, error) {
 		}
 		for _, raw := range page.Tools {
 			var named struct{ Name string }
-			if json.Unmarshal(raw, &named) == nil && named.Name != "" && c.settings.Allows(named.Name) {
+			if json.Unmarshal(raw, &named) == nil && named.Name != "" && c.settings.allows(named.Name) {
 				unmatched = slices.DeleteFunc(unmatched, func(pattern string) bool { return matches(pattern, named.Name) })
 				offer.add(c.name, named.Name, raw, l.masker)
 			}
@@ -133,12 +134,12 @@ func (o *Offer) add(plugin, upstream string, raw json.RawMessage, masker *mask.M
 	d.Annotations.Title = ""
 	o.Tools = append(o.Tools, Tool{
 		Name:        name,
-		Upstream:    upstream,
+		upstream:    upstream,
 		Description: fmt.Sprintf("%.*s", maxDescription, d.Description),
 		InputSchema: d.InputSchema,
 		Annotations: d.Annotations,
 		// maskJSON has sorted the keys and dropped the spaces.
-		Fingerprint: fmt.Sprintf("%x", sha256.Sum256(d.InputSchema)),
+		Fingerprint: fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q%s", upstream, d.InputSchema))),
 	})
 }
 

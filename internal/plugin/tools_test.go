@@ -50,7 +50,7 @@ func TestOnlyAllowedToolsAreOfferedOrCalled(t *testing.T) {
 		"[p__get_issue p__search_ p__search_a_b_86c3c5ed p__search_code] [{p__typo the plugin has no such tool}] <nil>")
 	call := f.plan("search_a.b", `{}`)
 	f.succeeds(call)
-	call.Tool = "delete_issue"
+	call.Tool, call.Fingerprint = "p__delete_issue", ""
 	f.fails(call, false, ErrSchemaChanged.Error())
 	equal(t, "calls", f.upstream.Calls("delete_issue"), 0)
 }

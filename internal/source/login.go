@@ -48,7 +48,9 @@ func (v *Vault) token(ctx context.Context) (secret.Value, error) {
 	go func() {
 		defer func() { <-v.login.turn }()
 		err := v.refresh()
-		token = v.login.token
+		if token = v.login.token; err != nil {
+			v.trouble.Store(&err)
+		}
 		done <- err
 	}()
 	select {

@@ -4,13 +4,11 @@ import (
 	"errors"
 	"net/netip"
 	"net/url"
-	"path/filepath"
 	"strings"
 	"unicode"
 )
 
-// Settings is the policy's [vault] table. It is comparable, so that a caller
-// can tell when it has changed.
+// Settings is the policy's [vault] table.
 type Settings struct {
 	Address   string  `toml:"address"`
 	Namespace string  `toml:"namespace"`
@@ -70,18 +68,7 @@ func (s Settings) Check() error {
 			return errors.New("namespace and mount must be " + plainPathRule)
 		}
 	}
-	for _, file := range []string{s.CAFile, s.CredentialFile()} {
-		if file != "" && !filepath.IsAbs(file) {
-			return errors.New("files must be named by absolute paths")
-		}
-	}
 	return nil
-}
-
-// CredentialFile returns the file that holds the token, secret id or JWT, or
-// "" if a variable holds it.
-func (s Settings) CredentialFile() string {
-	return s.TokenFile + s.AppRole.SecretIDFile + s.JWT.File
 }
 
 // Cleartext reports whether the credential would travel without TLS.

@@ -8,19 +8,21 @@ package source
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"path"
 	"strings"
+	"sync/atomic"
 	"time"
 
+	"abadge-sandbox/internal/egress/rule"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -42,10 +44,8 @@ var (
 type Host struct {
 	// Credential returns the token, secret id or JWT. It is called at each use.
 	Credential func() ([]byte, error)
-	// Dial connects to Vault's host:port.
-	Dial func(ctx context.Context, dest string) (net.Conn, error)
-	// TLS says which authorities to trust; nil means the system's.
-	TLS *tls.Config
+	// Transport reaches Vault, and verifies its certificate.
+	Transport *http.Transport
 }
 
 // Secret is one reading. The caller owns Fields and should wipe them.
@@ -64,15 +64,15 @@ type Version struct {
 // Vault reads secrets under one set of Settings. When they change, close it
 // and open another, so that no token or value outlives them.
 type Vault struct {
-	settings  Settings
-	host      Host
-	transport *http.Transport
-	life      context.Context
-	end       context.CancelFunc
-	timeout   time.Duration
+	settings Settings
+	host     Host
+	life     context.Context
+	end      context.CancelFunc
+	timeout  time.Duration
 
-	login login
-	last  lastGood
+	login   login
+	last    lastGood
+	trouble atomic.Pointer[error]
 }
 
 // Open starts to log in, in the background, and keeps the token renewed until
@@ -81,16 +81,9 @@ func Open(s Settings, host Host) *Vault {
 	v := &Vault{
 		settings: s,
 		host:     host,
-		transport: &http.Transport{
-			DialContext:         func(ctx context.Context, _, dest string) (net.Conn, error) { return host.Dial(ctx, dest) },
-			TLSClientConfig:     host.TLS,
-			TLSHandshakeTimeout: readTimeout,
-			IdleConnTimeout:     time.Minute,
-			MaxIdleConnsPerHost: 8,
-		},
-		timeout: readTimeout,
-		login:   login{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)},
-		last:    lastGood{entries: map[Location]*entry{}, now: time.Now},
+		timeout:  readTimeout,
+		login:    login{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)},
+		last:     lastGood{entries: map[Location]*entry{}, now: time.Now},
 	}
 	v.life, v.end = context.WithCancel(context.Background())
 	go v.keepRenewed()
@@ -101,11 +94,15 @@ func Open(s Settings, host Host) *Vault {
 func (v *Vault) Close() {
 	v.end()
 	v.Forget()
-	v.transport.CloseIdleConnections()
+	v.host.Transport.CloseIdleConnections()
 }
 
 // Forget wipes the values that were kept for an outage.
 func (v *Vault) Forget() { v.last.forgetAll() }
+
+// Trouble returns why Vault could not be reached or logged in to at the last
+// try, or nil. It asks nothing of Vault.
+func (v *Vault) Trouble() error { return *cmp.Or(v.trouble.Load(), new(error)) }
 
 // Read returns the latest version of a secret. The caller sums up in terms
 // whatever must be unchanged for an earlier reading to stand in during an
@@ -188,7 +185,14 @@ func (v *Vault) get(ctx context.Context, token secret.Value, at Location) (Secre
 }
 
 // do makes one request and decodes the answer into out.
-func (v *Vault) do(ctx context.Context, method, endpoint string, token secret.Value, body []byte, out any) error {
+func (v *Vault) do(ctx context.Context, method, endpoint string, token secret.Value, body []byte, out any) (err error) {
+	defer func() {
+		if !errors.Is(err, errOutage) {
+			v.trouble.Store(nil)
+		} else if !errors.Is(ctx.Err(), context.Canceled) {
+			v.trouble.Store(&err)
+		}
+	}()
 	target := strings.TrimRight(v.settings.Address, "/") + (&url.URL{Path: path.Join("/v1", endpoint)}).EscapedPath()
 	req, err := http.NewRequestWithContext(ctx, method, target, bytes.NewReader(body))
 	if err != nil {
@@ -201,7 +205,7 @@ func (v *Vault) do(ctx context.Context, method, endpoint string, token secret.Va
 	if v.settings.Namespace != "" {
 		req.Header.Set("X-Vault-Namespace", v.settings.Namespace)
 	}
-	resp, err := v.transport.RoundTrip(req)
+	resp, err := v.host.Transport.RoundTrip(req)
 	if err != nil {
 		return outage(err)
 	}
@@ -237,6 +241,8 @@ func outage(err error) error {
 		why = "its certificate is not trusted for its address; check ca_file"
 	} else if errors.Is(err, context.DeadlineExceeded) {
 		why = "it did not answer in time"
+	} else if refusal, ok := errors.AsType[rule.Refusal](err); ok {
+		why = refusal.Error()
 	}
 	return fmt.Errorf("%w: %s", errOutage, why)
 }

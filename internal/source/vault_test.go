@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -42,10 +41,7 @@ func open(t *testing.T, s Settings, trust *tls.Config, credential string) *reade
 			}
 			return nil, os.ErrNotExist
 		},
-		Dial: func(ctx context.Context, dest string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "tcp", dest)
-		},
-		TLS: trust,
+		Transport: &http.Transport{TLSClientConfig: trust},
 	})
 	t.Cleanup(r.Close)
 	return r
@@ -348,7 +344,6 @@ func TestCheck(t *testing.T) {
 		"approle needs": {{Address: address, AppRole: AppRole{RoleID: "r"}}},
 		"jwt needs":     {{Address: address, JWT: JWT{File: "/f"}}, {Address: address, JWT: JWT{Role: "r", File: "/f", Env: "E"}}},
 		"names joined":  {{Address: address, TokenFile: "/t", Namespace: "a\r\nX: y"}, {Address: address, JWT: JWT{Role: "r", Env: "E", Mount: "../x"}}},
-		"absolute":      {{Address: address, TokenFile: "t"}, {Address: address, TokenFile: "/t", CAFile: "ca"}},
 	} {
 		for _, s := range bad {
 			if err := s.Check(); err == nil || !strings.Contains(err.Error(), want) {
