@@ -4,11 +4,14 @@
 package secret
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"slices"
+	"unicode"
+	"unicode/utf8"
 )
 
 // MaxSize is the largest value, in bytes.
@@ -56,6 +59,19 @@ func (Value) Format(f fmt.State, _ rune) { _, _ = io.WriteString(f, "[secret]") 
 
 // MarshalText always fails, so that an encoder cannot silently drop or leak v.
 func (Value) MarshalText() ([]byte, error) { return nil, errors.New("a secret cannot be marshalled") }
+
+// TrimLine drops the line end, and a byte order mark, that an editor or echo
+// put around one line of text. Any other value is returned whole.
+func (v Value) TrimLine() Value {
+	line := bytes.TrimPrefix(v.Reveal(), []byte("\ufeff"))
+	if cut, ok := bytes.CutSuffix(line, []byte("\n")); ok {
+		line = bytes.TrimSuffix(cut, []byte("\r"))
+	}
+	if !utf8.Valid(line) || bytes.ContainsFunc(line, func(r rune) bool { return r != '\t' && unicode.IsControl(r) }) {
+		return v
+	}
+	return New(line)
+}
 
 // Fields are an item's values by field name.
 type Fields map[string]Value
