@@ -13,11 +13,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 )
-
-// MountPrefix starts a reference to a secret file, as in "{{mount:LABEL}}".
-// No parameter matches one, so only the pattern says where such a path goes.
-const MountPrefix = "{{mount:"
 
 // maxTries bounds the ways of splitting arguments among parameters that one
 // match explores, since the arguments are hostile. Past it nothing matches.
@@ -28,7 +25,7 @@ type Params map[string]param
 
 // Add compiles the parameter name.
 func (ps Params) Add(name, expr string) error {
-	if placeholder.FindString("{"+name+"}") != "{"+name+"}" {
+	if placeholder().FindString("{"+name+"}") != "{"+name+"}" {
 		return errors.New("want a name of letters, digits and _")
 	}
 	p, err := compileParam(expr)
@@ -51,7 +48,7 @@ type piece struct {
 	isParam bool
 }
 
-var placeholder = regexp.MustCompile(`\{[A-Za-z_][A-Za-z0-9_]*\}`)
+var placeholder = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`\{[A-Za-z_][A-Za-z0-9_]*\}`) })
 
 // Compile makes a pattern with one word for each argument.
 func Compile(words []string, params Params) (*Pattern, error) {
@@ -69,7 +66,7 @@ func Compile(words []string, params Params) (*Pattern, error) {
 func split(word string, params Params) ([]piece, error) {
 	var pieces []piece
 	done := 0
-	for _, at := range placeholder.FindAllStringIndex(word, -1) {
+	for _, at := range placeholder().FindAllStringIndex(word, -1) {
 		name := word[at[0]+1 : at[1]-1]
 		if _, ok := params[name]; !ok {
 			// ${HOME}, %{http_code} and {{end}} belong to the program.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"abadge-sandbox/internal/item"
+	"abadge-sandbox/internal/pattern"
 	"abadge-sandbox/internal/wire"
 )
 
@@ -143,11 +144,23 @@ func (g *Grant) admits(use Use, call *Call) *wire.Error {
 func (g *Grant) program(argv []string) string {
 	for _, c := range g.Commands {
 		listed := g.Agent.unlinked(c.Words[0])
-		if (argv[0] == filepath.Base(listed) || g.Agent.unlinked(argv[0]) == listed) && c.args.Match(argv[1:]) {
+		if argv[0] != filepath.Base(listed) && g.Agent.unlinked(argv[0]) != listed {
+			continue
+		}
+		if c.args.Match(argv[1:]) || c.args.Match(withoutProfiles(argv[1:])) {
 			return listed
 		}
 	}
 	return ""
+}
+
+// withoutProfiles lets a pattern write {{mount:key}} for the item ci/key.
+func withoutProfiles(args []string) []string {
+	bare := make([]string, len(args))
+	for i, arg := range args {
+		bare[i] = pattern.ReplaceMounts(arg, func(ref string) string { return pattern.Mount(ref[strings.Index(ref, "/")+1:]) })
+	}
+	return bare
 }
 
 // unlinked rewrites /bin/x to /usr/bin/x where the host links the one to the

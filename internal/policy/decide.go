@@ -71,9 +71,9 @@ func (a *Agent) Decide(call Call, usage Usage) (*Plan, error) {
 func (g *Grant) complete(use Use) (Use, error) {
 	use.Grant, use.Field, use.Delivery = g.Name, cmp.Or(use.Field, g.Field), cmp.Or(use.Delivery, g.Delivery[0])
 	switch {
-	case use.AsMount:
 	case g.Env != "":
 		use.Env = g.Env
+	case use.AsMount:
 	case use.ByLabel:
 		if use.Env = item.EnvName(use.Item.Label); use.Env == "" || steers(use.Env) {
 			return use, wire.Invalid("the label of %s gives no variable, or one that controls how programs run", use.Item).

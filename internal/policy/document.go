@@ -61,13 +61,9 @@ type grantKeys struct {
 	Scratch     string            `toml:"scratch"`
 }
 
-// moment takes a TOML date or time, quoted or not, as its text.
-type moment struct{ text string }
-
-func (m *moment) UnmarshalText(text []byte) error {
-	m.text = string(text)
-	return nil
-}
+// moment is a TOML date, a time, or a string that holds either. The library
+// decodes a choice of types only into an empty interface.
+type moment any
 
 // decode reads one file and notes where each of its keys is.
 func (c *compiler) decode(f File) (doc document) {

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"cmp"
+	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -9,7 +10,7 @@ import (
 
 func (c *compiler) limits(key Key, g *Grant, keys grantKeys) {
 	var ok bool
-	if g.Expires, ok = parseMoment(keys.Expires.text); !ok && c.has(key.With("expires")) {
+	if g.Expires, ok = parseMoment(keys.Expires); !ok && c.has(key.With("expires")) {
 		c.fail(key.With("expires"), "want a date such as 2031-01-31, or a time with its zone such as 2031-01-31T18:00:00Z")
 	}
 	if g.MaxUses = *cmp.Or(keys.MaxUses, new(0)); keys.MaxUses != nil && g.MaxUses < 1 {
@@ -38,9 +39,12 @@ func (c *compiler) limits(key Key, g *Grant, keys grantKeys) {
 
 // parseMoment takes a date as its first moment in UTC. It refuses a time with
 // no zone, which would mean different things on different hosts.
-func parseMoment(text string) (time.Time, bool) {
-	for _, layout := range []string{time.RFC3339, "2006-01-02 15:04:05Z07:00", time.DateOnly} {
-		if t, err := time.Parse(layout, text); err == nil && !t.IsZero() {
+func parseMoment(m moment) (time.Time, bool) {
+	if t, ok := m.(time.Time); ok {
+		return t, !t.IsZero()
+	}
+	for _, layout := range []string{time.RFC3339, time.DateOnly} {
+		if t, err := time.Parse(layout, fmt.Sprint(m)); err == nil && !t.IsZero() {
 			return t, true
 		}
 	}

@@ -65,7 +65,7 @@ func Parse(files []File, caller *Caller) (*Policy, error) {
 	if len(c.errors) > 0 {
 		return nil, c.errors.sorted()[:min(len(c.errors), maxErrors)]
 	}
-	c.Warnings.sorted()
+	c.Warnings = c.Warnings.sorted()
 	return c.Policy, nil
 }
 
