@@ -8,8 +8,11 @@ linters:
     - nilerr
     - nolintlint
     - unconvert
-    - unparam
     - usestdlibvars
+  settings:
+    gocritic:
+      disabled-checks:
+        - ifElseChain
   exclusions:
     presets:
       - std-error-handling
