@@ -4,21 +4,20 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
-	"path"
 	"slices"
 	"strings"
 )
 
 // Keys are the network keys of one grant.
 type Keys struct {
-	HTTP       []Rule   `toml:"http"        json:"http,omitempty"`
-	Deny       []Rule   `toml:"deny"        json:"deny,omitempty"`
-	Public     []Rule   `toml:"public"      json:"public,omitempty"`
-	Connect    []Dest   `toml:"connect"     json:"connect,omitempty"`
-	Headers    []string `toml:"headers"     json:"headers,omitempty"`
-	Query      []string `toml:"query"       json:"query,omitempty"`
-	CAFile     string   `toml:"ca_file"     json:"-"`
-	ClientCert string   `toml:"client_cert" json:"-"`
+	HTTP       []Rule   `toml:"http"`
+	Deny       []Rule   `toml:"deny"`
+	Public     []Rule   `toml:"public"`
+	Connect    []Dest   `toml:"connect"`
+	Headers    []string `toml:"headers"`
+	Query      []string `toml:"query"`
+	CAFile     string   `toml:"ca_file"`
+	ClientCert string   `toml:"client_cert"`
 }
 
 // Network is the policy's [network] table.
@@ -38,10 +37,8 @@ func problem(key string, index int, text string) *Problem {
 
 // Check returns the first fault in n, or nil.
 func (n *Network) Check() *Problem {
-	for i, file := range n.CAFiles {
-		if !path.IsAbs(file) {
-			return problem("ca_files", i, "is not an absolute path")
-		}
+	if i := slices.Index(n.CAFiles, ""); i >= 0 {
+		return problem("ca_files", i, "is empty")
 	}
 	for host, address := range n.Hosts {
 		if name, ok := Name(host); !ok || name != host {
@@ -89,9 +86,6 @@ func (k *Keys) Check(brokered bool) *Problem {
 				return problem("connect", i, "is opaque TCP, so deny cannot apply to it")
 			}
 		}
-	}
-	if k.CAFile != "" && !path.IsAbs(k.CAFile) {
-		return &Problem{"ca_file", "want an absolute path"}
 	}
 	if k.ClientCert != "" && len(k.HTTP) == 0 {
 		return &Problem{"client_cert", "needs an http rule to say where it is presented"}

@@ -135,7 +135,6 @@ func TestCheck(t *testing.T) {
 		api + "headers = ['A: b']":                                 "headers",
 		api + "query = ['']":                                       "query",
 		"query = ['key']":                                          "query",
-		api + "ca_file = 'ca.pem'":                                 "ca_file",
 		"client_cert = 'cert'":                                     "client_cert",
 	} {
 		got := ""
