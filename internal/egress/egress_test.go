@@ -137,7 +137,7 @@ func (*teller) Serve(_ context.Context, conn net.Conn, dest string) {
 // A moved listener is on a free port of 127.0.0.1. Its connections claim to have
 // arrived at the address last stored in at.
 type moved struct {
-	net.Listener
+	*net.TCPListener
 	at chan netip.AddrPort
 }
 
@@ -147,7 +147,7 @@ type movedConn struct {
 }
 
 func (l moved) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
+	conn, err := l.TCPListener.Accept()
 	if err != nil {
 		return nil, err
 	}
@@ -181,11 +181,10 @@ func TestRouter(t *testing.T) {
 		r.Hosts() != "127.64.0.1 db.test\n127.64.0.2 web.s3.test\n127.64.0.3 git.test\n" || !r.Opaque() {
 		t.Errorf("listens on %v for\n%s", r.Listen(), r.Hosts())
 	}
-	listener := moved{must(net.Listen("tcp", "127.0.0.1:0")), make(chan netip.AddrPort, 1)}
+	listener := moved{must(net.Listen("tcp", "127.0.0.1:0")).(*net.TCPListener), make(chan netip.AddrPort, 1)}
 	dns := must(net.ListenPacket("udp", "127.0.0.1:0"))
-	ctx, stop := context.WithCancel(t.Context())
-	var serving sync.WaitGroup
-	serving.Go(func() { r.Serve(ctx, []net.Listener{listener}, dns) })
+	ctx := t.Context()
+	finish := r.Serve(ctx, []Listener{listener}, dns)
 	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
 		return net.Dial("udp", dns.LocalAddr().String())
 	}}
@@ -213,8 +212,7 @@ func TestRouter(t *testing.T) {
 	}
 	listener.at <- netip.MustParseAddrPort("127.64.0.3:22")
 	defer must(net.Dial("tcp", listener.Addr().String())).Close() // an idle client must not hold up the end
-	stop()
-	serving.Wait()
+	finish()
 	if want := []string{"panic.s3.test:443", "git.test:443", "cdn.test"}; !slices.Equal(refused, want) {
 		t.Errorf("refused %v", refused)
 	}

@@ -10,7 +10,10 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/egress/rule"
@@ -19,8 +22,8 @@ import (
 const (
 	// Resolver is the UDP address of a sandbox's name server.
 	Resolver = "127.0.0.53:53"
-	// ResolvConf is the /etc/resolv.conf that goes with it.
-	ResolvConf = "nameserver 127.0.0.53\n"
+
+	linger = 500 * time.Millisecond
 
 	maxListeners    = 200
 	maxHostsPerPort = 16  // more share one listener
@@ -149,9 +152,11 @@ func (r *Router) handler(dest rule.Dest) func(context.Context, net.Conn) {
 	return func(ctx context.Context, conn net.Conn) { r.config.Web(ctx, conn, dest) }
 }
 
-// Serve serves the sockets made for Listen and Resolver, and closes them. It
-// returns once ctx is done and every connection has ended.
-func (r *Router) Serve(ctx context.Context, listeners []net.Listener, resolver net.PacketConn) {
+// Serve serves the sockets made for Listen and Resolver until ctx is done. Call
+// finish once the command has ended: it closes them, and returns when every
+// connection has ended.
+func (r *Router) Serve(ctx context.Context, listeners []Listener, resolver net.PacketConn) (finish func()) {
+	ctx, cancel := context.WithCancel(ctx)
 	var all sync.WaitGroup
 	slots := make(chan struct{}, maxConnections)
 	all.Go(func() { serveDNS(resolver, r.resolve) })
@@ -174,12 +179,35 @@ func (r *Router) Serve(ctx context.Context, listeners []net.Listener, resolver n
 			}
 		})
 	}
-	<-ctx.Done()
-	resolver.Close()
-	for _, l := range listeners {
-		l.Close()
+	return func() {
+		// As on a real network, what a command sent just before it ended arrives.
+		defer time.AfterFunc(linger, cancel).Stop()
+		defer cancel()
+		resolver.Close()
+		for _, l := range listeners {
+			for ctx.Err() == nil && hasBacklog(l) {
+				time.Sleep(time.Millisecond)
+			}
+			l.Close()
+		}
+		all.Wait()
 	}
-	all.Wait()
+}
+
+// A Listener is a *net.TCPListener.
+type Listener interface {
+	net.Listener
+	syscall.Conn
+}
+
+func hasBacklog(l Listener) (waiting bool) {
+	if raw, err := l.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			waiting = ready != 0
+		})
+	}
+	return waiting
 }
 
 func (r *Router) serveConn(ctx context.Context, conn net.Conn) {
@@ -211,7 +239,7 @@ func (r *Router) resolve(asked string) (netip.Addr, bool) {
 	}
 	if len(r.refused) < maxRefusedNames && !slices.Contains(r.refused, asked) {
 		r.refused = append(r.refused, asked)
-		_ = r.config.Audit(broker.Event{Protocol: "dns", Dest: asked, Action: "resolve", Refused: "no rule names this host"})
+		_ = r.config.Audit(broker.Event{Protocol: "dns", Dest: asked, Refused: "no rule names this host"})
 	}
 	return netip.Addr{}, false
 }

@@ -2,20 +2,8 @@ package egress
 
 import (
 	"crypto/x509"
-	"errors"
 	"sync"
 )
-
-// ErrNoCertificate reports a CA file that holds no certificate.
-var ErrNoCertificate = errors.New("the file holds no PEM certificate")
-
-// CheckCA reports whether pem can serve as a CA file.
-func CheckCA(pem []byte) error {
-	if !x509.NewCertPool().AppendCertsFromPEM(pem) {
-		return ErrNoCertificate
-	}
-	return nil
-}
 
 // Roots returns a function that gives the CAs in files, and the system's if
 // system is set. It does the work on its first call, since most runs make no

@@ -11,8 +11,8 @@ import (
 // A Dest is a host and a TCP port. The host is a lower-case name, an IPv4
 // address or, in a policy, "*." and a name, which covers every name below it.
 type Dest struct {
-	Host string
-	Port uint16
+	Host string `toml:"-"`
+	Port uint16 `toml:"-"`
 }
 
 // ParseDest parses host:port.

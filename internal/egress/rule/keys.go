@@ -61,6 +61,15 @@ func (k *Keys) SwapHeaders() []string {
 
 // Check returns the first fault in k, or nil.
 func (k *Keys) Check(brokered bool) *Problem {
+	// A table in place of a string decodes to nothing.
+	for key, rules := range map[string][]Rule{"http": k.HTTP, "public": k.Public, "deny": k.Deny} {
+		if i := slices.IndexFunc(rules, func(r Rule) bool { return r.text == "" }); i >= 0 {
+			return problem(key, i, "is not a string")
+		}
+	}
+	if i := slices.Index(k.Connect, Dest{}); i >= 0 {
+		return problem("connect", i, "is not a string")
+	}
 	for i, r := range k.HTTP {
 		if (brokered || k.ClientCert != "") && (!r.tls || r.dest.Wild()) {
 			return problem("http", i, "needs https and an exact host, since a credential is sent there; public takes the rest")
