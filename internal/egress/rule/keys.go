@@ -135,33 +135,37 @@ func digitsAsLetters(r rune) rune {
 }
 
 // Warnings returns the places where k allows more, or less, than it seems to.
-func (k *Keys) Warnings(brokered bool) []string {
-	var all []string
-	warn := func(r Rule, text string) { all = append(all, fmt.Sprintf("%q %s", r, text)) }
+func (k *Keys) Warnings(brokered bool) []Problem {
+	var all []Problem
+	warn := func(key string, r Rule, text string) { all = append(all, Problem{key, fmt.Sprintf("%q %s", r, text)}) }
 	for _, r := range k.HTTP {
 		switch {
-		case k.reachesRPC(r):
-			warn(r, "reaches an endpoint, such as GraphQL, that takes its action from the request body: no URL rule limits it, only the token's own scopes")
 		case len(r.methods) == 0 && slices.Equal(r.path, []string{"**"}) && len(k.Deny) == 0:
-			warn(r, "allows every request, also any that mints a new credential: list methods and paths, or add deny")
+			warn("http", r, "allows every request, also GraphQL and any that mints a new credential: list methods and paths, or add deny")
+		case k.reachesRPC(r):
+			warn("http", r, "can reach an endpoint, such as GraphQL, that takes its action from the body: only the token's own scopes limit that")
+		}
+	}
+	for key, rules := range map[string][]Rule{"http": k.HTTP, "public": k.Public} {
+		for _, r := range rules {
+			if slices.Equal(r.path, []string{""}) {
+				warn(key, r, "matches only the path /: end it with /** for more")
+			}
+			if !brokered && (!r.tls || r.dest.Wild()) {
+				warn(key, r, "lets the value leave in clear text or for any host under a wildcard")
+			}
 		}
 	}
 	inspected := slices.Concat(k.HTTP, k.Public)
-	for _, r := range inspected {
-		if slices.Equal(r.path, []string{""}) {
-			warn(r, "matches only the path /: end it with /** for more")
-		}
-		if !brokered && (!r.tls || r.dest.Wild()) {
-			warn(r, "lets the value leave in clear text or for any host under a wildcard")
-		}
-	}
 	for _, r := range k.Deny {
 		if !slices.ContainsFunc(inspected, func(o Rule) bool { return o.dest.Covers(r.dest) || r.dest.Covers(o.dest) }) {
-			warn(r, "denies nothing: no http or public rule has its host and port")
+			warn("deny", r, "denies nothing: no http or public rule has its host and port")
+		} else if slices.Equal(r.path, []string{""}) {
+			warn("deny", r, "denies only the path /: end it with /** for more")
 		}
 	}
 	if len(k.Query) > 0 {
-		all = append(all, "query puts the value in URLs, which servers often log")
+		all = append(all, Problem{"query", "puts the value in URLs, which servers often log"})
 	}
 	return all
 }

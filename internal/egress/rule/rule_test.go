@@ -1,6 +1,7 @@
 package rule
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/url"
 	"slices"
@@ -159,7 +160,7 @@ func TestWarnings(t *testing.T) {
 		"http = ['GET https://a.test']":                                     "only the path /",
 		"http = ['GET https://a.test/x']\ndeny = ['https://b.test/x']":      "denies nothing",
 	} {
-		if got := strings.Join(keys(t, text).Warnings(true), "\n"); !strings.Contains(got, want) || (got == "") != (want == "") {
+		if got := strings.Trim(fmt.Sprint(keys(t, text).Warnings(true)), "[]"); !strings.Contains(got, want) || (got == "") != (want == "") {
 			t.Errorf("%s: got %q", text, got)
 		}
 	}
