@@ -44,7 +44,7 @@ func Root() *cobra.Command {
 		return withHint(err, "see '%s --help'", cmd.CommandPath())
 	})
 	root.AddCommand(
-		a.initCommand(), a.itemCommand(), a.profileCommand(), a.importCommand(), a.policyCommand(),
+		a.initCommand(), a.itemCommand(), a.profileCommand(), a.importCommand(), a.grantCommand(), a.policyCommand(),
 		a.daemonCommand(), a.statusCommand(), a.lockCommand(), a.unlockCommand(),
 		a.mcpCommand(), a.runCommand(), a.auditCommand(), versionCommand(), privateDaemonCommand(),
 	)

@@ -76,6 +76,9 @@ func Check(setup Setup, files []policy.File) (*policy.Policy, Snapshot, error) {
 	return p, Snapshot{files, host}, nil
 }
 
+// Files returns the policy's files, unchecked, with the main one first.
+func (s Setup) Files() ([]policy.File, error) { return s.read(nil) }
+
 func (s Setup) read(watch *Watch) ([]policy.File, error) {
 	if s.Fixed != nil {
 		return []policy.File{*s.Fixed}, nil
