@@ -2,7 +2,6 @@ package keeper
 
 import (
 	"bytes"
-	"crypto/rand"
 	"maps"
 	"slices"
 	"strings"
@@ -44,12 +43,8 @@ func (a *admission) command(c *call) (ns.Command, error) {
 	files, total := map[string]string{}, 0
 	for _, s := range a.secrets {
 		g := a.Grant(s.Use)
-		var value []byte
-		standIn := ""
-		if g.Level == policy.Brokered {
-			standIn = "abadge_" + rand.Text()
-			value = []byte(standIn)
-		} else {
+		value := []byte(s.standIn)
+		if g.Level != policy.Brokered {
 			value = s.fields[s.Field].Reveal()
 		}
 		if total += len(value); total > maxValues {
@@ -66,7 +61,7 @@ func (a *admission) command(c *call) (ns.Command, error) {
 			env[s.Env] = value
 		}
 		for path, text := range g.Files {
-			files[path] = addText(files[path], strings.ReplaceAll(text, policy.StandIn, standIn))
+			files[path] = addText(files[path], strings.ReplaceAll(text, policy.StandIn, s.standIn))
 		}
 	}
 	for _, path := range slices.Sorted(maps.Keys(files)) {
@@ -75,6 +70,7 @@ func (a *admission) command(c *call) (ns.Command, error) {
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		command.Env = append(command.Env, append([]byte(name+"="), env[name]...))
 	}
+	a.network.addTo(&command)
 	if a.Keeps {
 		for _, value := range a.exposed() {
 			command.Withhold = append(command.Withhold, value.Reveal())

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"log"
 	"net"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -16,6 +19,7 @@ import (
 
 	"abadge-sandbox/internal/account"
 	"abadge-sandbox/internal/audit"
+	"abadge-sandbox/internal/egress"
 	"abadge-sandbox/internal/home"
 	"abadge-sandbox/internal/ns"
 	"abadge-sandbox/internal/policyfs"
@@ -60,8 +64,10 @@ func (d Daemon) Run(ctx context.Context) error {
 	k := &Keeper{
 		ctx: ctx, log: d.Log, started: time.Now(), wake: make(chan struct{}, 1),
 		agents: map[string]*agentState{}, runs: map[string]*run{}, mounts: map[string]*mount{},
-		rates: map[rateKey]*rate.Limiter{}, connections: map[int]int{},
+		rates: map[rateKey]*rate.Limiter{}, connections: map[int]int{}, authority: sync.OnceValues(egress.NewCA),
 	}
+	// net/http logs what a peer sent out of turn, which may be an echo of a value.
+	log.SetOutput(io.Discard)
 	socket, pool, open := d.Home.Socket, true, func() error { return k.openState(d.Home.State) }
 	if d.Private != nil {
 		k.setup, socket, pool = d.Private.Policy, d.Private.Socket, d.Private.Pool

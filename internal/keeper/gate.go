@@ -24,15 +24,17 @@ type admission struct {
 	secrets []*wanted // in the order of Plan.Uses
 	args    []string  // with the paths of secret files filled in
 	dir     string
+	network *network
 }
 
 // wanted is one secret of a call.
 type wanted struct {
 	policy.Use
-	item   found
-	mount  *mount // if it comes from one
-	path   string // where its file would be
-	fields secret.Fields
+	item    found
+	mount   *mount // if it comes from one
+	path    string // where its file would be
+	fields  secret.Fields
+	standIn string // if it is brokered
 }
 
 func (a *admission) wipe() {
@@ -63,7 +65,7 @@ func (k *Keeper) admit(c *call, args wire.UseSecret, a *admission) error {
 			return err
 		}
 	}
-	return nil
+	return k.connect(c, a)
 }
 
 // decide is the part of the gate that spends nothing.

@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"fmt"
 	"slices"
 
 	"abadge-sandbox/internal/policy"
@@ -30,6 +31,10 @@ func describe(g *policy.Grant, usage policy.Usage) wire.Grant {
 		Delivery: g.Delivery, Env: g.Env, Field: g.Field, Params: g.Params, Stdin: g.Stdin, PassEnv: g.PassEnv,
 		Workspace: g.Workspace.String(), Keep: g.Keep, Output: g.Output, Rate: g.Rate.Text, TimeoutSeconds: g.Timeout.Seconds(),
 	}
+	entry.HTTP, entry.Deny, entry.Public, entry.Connect = texts(g.Rules.HTTP), texts(g.Rules.Deny), texts(g.Rules.Public), texts(g.Rules.Connect)
+	if g.Level == policy.Brokered && len(entry.HTTP) > 0 && !g.WholeItem {
+		entry.Headers, entry.Query = g.Rules.SwapHeaders(), g.Rules.Query
+	}
 	if entry.Item = g.Target.String(); isProfile(g.Target) {
 		entry.Profile = g.Target.Profile
 	}
@@ -43,6 +48,13 @@ func describe(g *policy.Grant, usage policy.Usage) wire.Grant {
 		entry.UsesLeft = new(max(0, g.MaxUses-usage.Uses(g)))
 	}
 	return entry
+}
+
+func texts[T fmt.Stringer](list []T) (all []string) {
+	for _, v := range list {
+		all = append(all, v.String())
+	}
+	return all
 }
 
 // unusable says why every call under g would be refused now, or returns nil.

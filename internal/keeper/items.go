@@ -174,6 +174,8 @@ func pickField(use policy.Use, g *policy.Grant, fields secret.Fields) (string, e
 	names := fields.Names()
 	var refusal *wire.Error
 	switch {
+	case g.WholeItem:
+		return "", nil
 	case slices.Contains(names, use.Field):
 		return use.Field, nil
 	case use.Field != "":

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"abadge-sandbox/internal/audit"
+	"abadge-sandbox/internal/egress"
 	"abadge-sandbox/internal/ns"
 	"abadge-sandbox/internal/policy"
 	"abadge-sandbox/internal/policyfs"
@@ -44,6 +45,8 @@ type Keeper struct {
 	denials  denials
 	wake     chan struct{} // has the sweeper look
 	busy     sync.WaitGroup
+	// authority is the CA that sandboxes trust, made on first use.
+	authority func() (*egress.CA, error)
 
 	mu          sync.Mutex
 	agents      map[string]*agentState

@@ -21,6 +21,7 @@ type run struct {
 	timeout   time.Duration
 	sandbox   *ns.Sandbox
 	output    *output
+	network   *network
 	started   chan struct{} // closed once init has the command
 	done      chan struct{} // closed once the outcome is final and on record
 
@@ -49,6 +50,8 @@ func (k *Keeper) newRun(c *call, args wire.UseSecret, a *admission, entry audit.
 	}
 	r.ctx, r.end = context.WithCancelCause(k.ctx)
 	r.row.Meta = wire.EntryMeta{RunID: r.id, CallID: entry.CallID}
+	r.network, r.holds = a.network, a.network.holds
+	r.network.traffic.row = r.row
 	if args.ProfileID != "" || len(a.secrets) > 1 {
 		r.outcome.InjectedCount = len(a.secrets)
 	}
@@ -76,7 +79,7 @@ func (r *run) result() wire.Run {
 	defer r.mu.Unlock()
 	result := r.outcome
 	if result.Status == wire.Running {
-		result.DurationMs = time.Since(r.began).Milliseconds()
+		result.DurationMs, result.Blocked = time.Since(r.began).Milliseconds(), r.network.traffic.refused()
 	}
 	return result
 }
@@ -116,8 +119,9 @@ func (k *Keeper) execute(r *run, command ns.Command, stdin []byte, release func(
 	close(r.started)
 	startedForSure := err == nil
 	var exit ns.Exit
-	drained := func() {}
+	drained, disconnect := func() {}, func() {}
 	if streams != nil {
+		disconnect = r.network.serve(r.ctx, streams.Listeners)
 		drained = r.output.drain(r.ctx, streams, stdin)
 	}
 	if err == nil {
@@ -136,6 +140,8 @@ func (k *Keeper) execute(r *run, command ns.Command, stdin []byte, release func(
 		}
 	}
 	drained()
+	disconnect()
+	outcome.Blocked = r.network.traffic.refused()
 	r.end(nil)
 	r.output.finish(&outcome, exit)
 	if outcome.ExitCode, outcome.Hint = &exit.Code, hint(outcome.Status, exit, r.output); outcome.Status == wire.Unknown {

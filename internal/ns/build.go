@@ -249,5 +249,5 @@ func (b *builder) greet(name string, x *box, s spec, t *tree) error {
 	if err != nil {
 		return err
 	}
-	return b.cgroups.confine(name, pid, s.Memory, s.Pids)
+	return errors.Join(addAddresses(pid, s.addresses), b.cgroups.confine(name, pid, s.Memory, s.Pids))
 }

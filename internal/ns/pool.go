@@ -2,6 +2,7 @@ package ns
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -13,13 +14,16 @@ import (
 type spec struct {
 	agent *policy.Agent
 	policy.Confinement
+	addresses []netip.Addr
 }
 
-func specFor(grants []*policy.Grant) spec { return spec{grants[0].Agent, policy.Confine(grants)} }
+func specFor(grants []*policy.Grant) spec {
+	return spec{grants[0].Agent, policy.Confine(grants), literalAddresses(grants)}
+}
 
 func (s spec) key() string {
 	a := s.agent
-	return fmt.Sprintf("%q %q %q %v %v", a.Workspace, a.Read, a.Path, a.Facts, s.Confinement)
+	return fmt.Sprintf("%q %q %q %v %v %v", a.Workspace, a.Read, a.Path, a.Facts, s.Confinement, s.addresses)
 }
 
 const (

@@ -2,12 +2,16 @@ package policy
 
 import (
 	"bytes"
+	"encoding"
 	"errors"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
+
+	"abadge-sandbox/internal/egress/rule"
 )
 
 // MaxFileSize is the largest policy file, in bytes.
@@ -18,6 +22,8 @@ type document struct {
 	Agent map[string]agentKeys `toml:"agent"`
 	Grant map[string]grantKeys `toml:"grant"`
 	Item  map[string]itemKeys  `toml:"item"`
+
+	Network rule.Network `toml:"network"`
 }
 
 type agentKeys struct {
@@ -59,6 +65,7 @@ type grantKeys struct {
 	Memory      string            `toml:"memory"`
 	Pids        *int              `toml:"pids"`
 	Scratch     string            `toml:"scratch"`
+	rule.Keys
 }
 
 // moment is a TOML date, a time, or a string that holds either. The library
@@ -105,6 +112,9 @@ func describe(err *toml.DecodeError) string {
 		}
 		return key.String() + ": want " + tomlKind(t)
 	}
+	if key := Key(err.Key()); len(key) > 2 && slices.Contains([]string{"http", "public", "deny", "connect"}, key[2]) {
+		return key.String() + ": " + message
+	}
 	if cut := strings.IndexAny(message, `"'`); cut >= 0 && strings.Contains(message, "strconv") {
 		message = "bad number"
 	}
@@ -112,6 +122,9 @@ func describe(err *toml.DecodeError) string {
 }
 
 func tomlKind(t reflect.Type) string {
+	if reflect.PointerTo(t).Implements(reflect.TypeFor[encoding.TextUnmarshaler]()) {
+		t = reflect.TypeFor[string]()
+	}
 	switch t.Kind() {
 	case reflect.Pointer:
 		return tomlKind(t.Elem())

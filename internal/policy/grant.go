@@ -60,7 +60,9 @@ func (c *compiler) grant(name string, keys grantKeys) {
 	c.environment(key, g, keys)
 	c.workspace(key, g, keys)
 	c.limits(key, g, keys)
-	g.Fingerprint = fingerprint([]string{fingerprint(keys), fingerprint(c.doc.Agent[agent.Name])})
+	c.reach(key, g, keys)
+	c.adviseReach(key, g)
+	g.Fingerprint = fingerprint([]string{fingerprint(keys), fingerprint(c.doc.Agent[agent.Name]), c.networkOf(g)})
 	c.advise(key, g)
 
 	c.Grants[name] = g

@@ -79,6 +79,7 @@ func (c *compiler) merge(doc document) {
 	maps.Copy(c.doc.Agent, doc.Agent)
 	maps.Copy(c.doc.Grant, doc.Grant)
 	maps.Copy(c.doc.Item, doc.Item)
+	c.mergeNetwork(doc.Network)
 }
 
 func (c *compiler) compile() {
@@ -91,6 +92,7 @@ func (c *compiler) compile() {
 	for _, name := range slices.Sorted(maps.Keys(c.doc.Item)) {
 		c.item(name, c.doc.Item[name])
 	}
+	c.network()
 	for name, keys := range c.doc.Grant {
 		c.grant(name, keys)
 	}
@@ -195,7 +197,7 @@ func (c *compiler) source(key Key, path string) string {
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(filepath.Dir(place.File), path)
 	}
-	c.Sources[key.String()] = Source{filepath.Clean(path), place}
+	c.Sources[key.String()] = Source{Path: filepath.Clean(path), Place: place}
 	return key.String()
 }
 

@@ -28,6 +28,7 @@ type Policy struct {
 	// Sources are the host files that the keeper may have the launcher open,
 	// by the dotted key that names each.
 	Sources  map[string]Source
+	Network  Network
 	Warnings Problems
 
 	byUID  map[int]*Agent
@@ -38,6 +39,7 @@ type Policy struct {
 type Source struct {
 	Path string
 	Place
+	Public bool // no secret, so sandboxes may see it
 }
 
 // Agent is one account that may call.
@@ -142,6 +144,7 @@ type Grant struct {
 	Rate        Rate
 	Timeout     time.Duration
 	Confinement
+	Reach
 	// Fingerprint changes with anything that bears on a run in progress, and
 	// such a change ends the run.
 	Fingerprint string

@@ -21,6 +21,7 @@ type inspection struct {
 	Setup
 	p        *policy.Policy
 	guarded  []guarded
+	public   []policy.Source
 	problems policy.Problems
 }
 
@@ -56,7 +57,17 @@ func inspect(setup Setup, p *policy.Policy, files []policy.File) (policy.Host, p
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(p.Sources)) {
-		guard("the file of "+key, p.Sources[key].Path, p.Sources[key].Place)
+		if source := p.Sources[key]; source.Public {
+			in.public = append(in.public, source)
+		} else {
+			guard("the file of "+key, source.Path, source.Place)
+		}
+	}
+
+	for _, source := range in.public {
+		if !exists(source.Path) {
+			p.Warnings = append(p.Warnings, policy.Problem{Place: source.Place, Message: "there is no such file on this host"})
+		}
 	}
 
 	host := policy.Host{Agents: map[string]policy.Facts{}, Links: map[string]string{}}
@@ -142,6 +153,14 @@ func (in *inspection) agent(a *policy.Agent) (facts policy.Facts, ok bool) {
 				in.fail(key.With("user"), "this account can change %s, at %s", g.what, at)
 				break
 			}
+		}
+	}
+	for _, source := range in.public {
+		// A private daemon's policy may lie in the workspace, and its CAs with it.
+		if at := reach(source.Path); at != "" && in.Caller == nil {
+			in.problems = append(in.problems, policy.Problem{Place: source.Place, Message: fmt.Sprintf("the agent %s can change this file, at %s", a.Name, at)})
+		} else if at != "" {
+			in.p.Warnings = append(in.p.Warnings, policy.Problem{Place: source.Place, Message: "whoever can write the workspace can change whom this file trusts"})
 		}
 	}
 	for name, dirs := range map[string][]string{"read": a.Read, "path": a.Path} {

@@ -166,6 +166,8 @@ type EntryMeta struct {
 	Level      string    `json:"level,omitempty"`
 	Argv       []string  `json:"argv,omitempty"`
 	Cwd        string    `json:"cwd,omitempty"`
+	Host       string    `json:"host,omitempty"`
+	Action     string    `json:"action,omitempty"` // such as "GET /user"
 	Status     RunStatus `json:"status,omitempty"`
 	ExitCode   *int      `json:"exitCode,omitempty"`
 	DurationMs int64     `json:"durationMs,omitempty"`
@@ -197,6 +199,12 @@ type Grant struct {
 	Params         map[string]string `json:"params,omitempty"`
 	Stdin          bool              `json:"stdin"`
 	PassEnv        []string          `json:"passEnv,omitempty"`
+	HTTP           []string          `json:"http,omitempty"`
+	Deny           []string          `json:"deny,omitempty"`
+	Public         []string          `json:"public,omitempty"`
+	Connect        []string          `json:"connect,omitempty"`
+	Headers        []string          `json:"headers,omitempty"` // where the stand-in is swapped
+	Query          []string          `json:"query,omitempty"`
 	Workspace      string            `json:"workspace"`
 	Keep           []string          `json:"keep,omitempty"`
 	Output         bool              `json:"output"`
