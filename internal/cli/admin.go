@@ -87,7 +87,7 @@ func (ad *admin) close() {
 		// So that a daemon, if there is one, ships the new rows now.
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
-		_, _ = ad.daemon.Do(ctx, wire.Request{Op: wire.OpStatus})
+		_, _ = ad.daemon.Do(ctx, wire.Request{Op: wire.OpStatus, NoWait: true})
 	}
 	ad.store.Close()
 	ad.log.Close()

@@ -194,7 +194,7 @@ func describeRow(r audit.Row) string {
 		exit = strconv.Itoa(*r.Meta.ExitCode)
 	}
 	for _, pair := range [][2]string{
-		{"item", cmp.Or(r.Item, r.ItemID)}, {"grant", r.Meta.Grant}, {"run", r.Meta.RunID}, {"mount", r.Meta.MountID},
+		{"item", cmp.Or(r.Item, r.ItemID)}, {"plugin", r.Meta.Plugin}, {"grant", r.Meta.Grant}, {"run", r.Meta.RunID}, {"mount", r.Meta.MountID},
 		{"status", string(r.Meta.Status)}, {"exit", exit}, {"code", string(r.Meta.Code)}, {"reason", r.Meta.Reason},
 		{"purpose", r.Purpose}, {"detail", r.Detail},
 	} {

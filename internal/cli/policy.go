@@ -99,6 +99,7 @@ type checkReport struct {
 	Errors   policy.Problems `json:"errors"`
 	Warnings policy.Problems `json:"warnings"`
 	Grants   []checkedGrant  `json:"grants"`
+	Plugins  []checkedPlugin `json:"plugins,omitempty"`
 }
 
 func (a *app) policyCheckCommand() *cobra.Command {
@@ -120,7 +121,9 @@ func (a *app) policyCheckCommand() *cobra.Command {
 		for _, warning := range r.Warnings {
 			say("warning", warning.String())
 		}
-		if len(r.Grants) == 0 {
+		if len(r.Grants) == 0 && len(r.Plugins) > 0 {
+			return printTable(pluginRows(r.Plugins))
+		} else if len(r.Grants) == 0 {
 			fmt.Println("The policy is valid, and grants nothing.")
 			return nil
 		}
@@ -128,7 +131,11 @@ func (a *app) policyCheckCommand() *cobra.Command {
 		for _, g := range r.Grants {
 			rows = append(rows, []string{g.Name, g.Level, g.Agent, cmp.Or(g.Item, g.Profile+"/*"), g.Workspace, yesNo(g.Output)})
 		}
-		return printTable(rows)
+		if err := printTable(rows); err != nil || len(r.Plugins) == 0 {
+			return err
+		}
+		fmt.Println()
+		return printTable(pluginRows(r.Plugins))
 	}
 	return cmd
 }
@@ -160,6 +167,7 @@ func (r *checkReport) fill(e examined) error {
 		}
 		r.Grants = append(r.Grants, entry)
 	}
+	r.fillPlugins(e)
 	return nil
 }
 

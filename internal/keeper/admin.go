@@ -7,6 +7,7 @@ import (
 
 	"abadge-sandbox/internal/audit"
 	"abadge-sandbox/internal/secret"
+	"abadge-sandbox/internal/source"
 	"abadge-sandbox/internal/version"
 	"abadge-sandbox/internal/wire"
 )
@@ -40,6 +41,8 @@ func (k *Keeper) lock(c *call, _ wire.None) (wire.Status, error) {
 	// Locking must work on a full disk too, so it is done before it is written down.
 	k.locked.Store(true)
 	k.store.Lock()
+	k.vault.use((*source.Vault).Forget)
+	k.closePlugins()
 	runs, mounts := k.held()
 	for _, r := range runs {
 		k.revoke(r)
@@ -83,7 +86,11 @@ func (k *Keeper) getStatus(c *call, _ wire.None) (wire.Status, error) {
 		// Administrative commands ask when they have written rows of their own.
 		k.audit.CatchUp()
 	}
-	return k.status(c), nil
+	status := k.status(c)
+	if !c.noWait {
+		status.Warnings = append(status.Warnings, k.upstreamWarnings(c)...)
+	}
+	return status, nil
 }
 
 // status describes the daemon to c, which may be nil.

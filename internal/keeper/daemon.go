@@ -104,6 +104,7 @@ func (d Daemon) Run(ctx context.Context) error {
 	}
 	d.Ready()
 
+	k.vaultReader()
 	k.busy.Go(k.sweeper)
 	k.busy.Go(func() { k.accept(listener) })
 	select {
@@ -113,6 +114,7 @@ func (d Daemon) Run(ctx context.Context) error {
 	}
 	stop()
 	listener.Close()
+	k.stopUpstreams()
 	k.busy.Wait()
 	k.flushDenials()
 	k.note(audit.Row{Event: "daemon.stop"})

@@ -50,17 +50,25 @@ func (k *Keeper) admit(c *call, args wire.UseSecret, a *admission) error {
 	if err := k.decide(c, args, a); err != nil {
 		return err
 	}
-	if err := k.spendRate(a.Grants); err != nil {
+	if c.server != nil {
+		a.Timeout = forever
+	} else if err := k.spendRate(a.Grants); err != nil {
 		return err
 	}
+	// An item is read once, so that its fields in one run are of one version.
+	read := map[string]secret.Fields{}
 	for _, s := range a.secrets {
 		c.row = about(c.row, s.Use)
 		var err error
+		if s.fields == nil && s.item.exists {
+			s.fields = read[s.item.ID]
+		}
 		if s.fields == nil {
-			if s.fields, err = k.fetch(s.item); err != nil {
+			if s.fields, err = k.fetch(c, s.item); err != nil {
 				return err
 			}
 		}
+		read[s.item.ID] = s.fields
 		if s.Field, err = pickField(s.Use, a.Grant(s.Use), s.fields); err != nil {
 			return err
 		}
@@ -164,7 +172,7 @@ func (k *Keeper) gatherProfile(c *call, args wire.UseSecret, a *admission) error
 	}
 	// Field names are encrypted, so only reading an item tells how many it has.
 	for _, f := range items {
-		fields, err := k.fetch(f)
+		fields, err := k.fetch(c, f)
 		if err != nil {
 			return err
 		}
@@ -253,27 +261,36 @@ func (c *call) workingDir(cwd string, plan *policy.Plan) (string, error) {
 }
 
 type rateKey struct {
-	name string
-	rate policy.Rate
+	kind, name string
+	rate       policy.Rate
 }
 
-// spendRate takes one call from each grant's rate, or from none.
 func (k *Keeper) spendRate(grants []*policy.Grant) error {
+	var keys []rateKey
+	for _, g := range grants {
+		keys = append(keys, rateKey{"grant", g.Name, g.Rate})
+	}
+	return k.spend(keys)
+}
+
+// spend takes one call from each rate, or from none.
+func (k *Keeper) spend(keys []rateKey) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	now := time.Now()
 	var limiters []*rate.Limiter
-	for _, g := range grants {
-		key := rateKey{g.Name, g.Rate}
+	for _, key := range keys {
 		if k.rates[key] == nil {
-			k.rates[key] = rate.NewLimiter(rate.Limit(float64(g.Rate.Count)/g.Rate.Per.Seconds()), g.Rate.Count)
+			k.rates[key] = rate.NewLimiter(rate.Limit(float64(key.rate.Count)/key.rate.Per.Seconds()), key.rate.Count)
 		}
 		limiter := k.rates[key]
 		if missing := 1 - limiter.TokensAt(now); missing > 0 {
 			wait := int(math.Ceil(missing / float64(limiter.Limit())))
-			refusal := wire.Refuse(wire.RateLimited, "past the rate of %s that the grant %q allows", g.Rate.Text, g.Name)
-			refusal.Meta.RetryAfterSeconds = wait
-			return refusal.WithGrant(g.Name).WithHint("call again in %d seconds", wait)
+			refusal := wire.Refuse(wire.RateLimited, "past the rate of %s that the %s %q allows", key.rate.Text, key.kind, key.name)
+			if refusal.Meta.RetryAfterSeconds = wait; key.kind == "grant" {
+				refusal.Meta.Grant = key.name
+			}
+			return refusal.WithHint("call again in %d seconds", wait)
 		}
 		limiters = append(limiters, limiter)
 	}

@@ -22,6 +22,7 @@ func (k *Keeper) listGrants(c *call, _ wire.None) (wire.Grants, error) {
 		}
 		result.Grants = append(result.Grants, entry)
 	}
+	result.Plugins = k.describePlugins(c)
 	return result, nil
 }
 

@@ -107,6 +107,7 @@ func (k *Keeper) listItems(c *call, _ wire.None) (wire.Items, error) {
 	usage := k.usage()
 	live := slices.DeleteFunc(slices.Clone(c.agent.Grants), func(g *policy.Grant) bool { return g.Lapsed(usage) != nil })
 	items, err := k.covered(c.policy, live)
+	items = k.withVersions(c, items)
 	slices.SortStableFunc(items, func(a, b found) int { return b.Created.Compare(a.Created) })
 	result := wire.Items{Items: []wire.Item{}}
 	for _, f := range items {
@@ -119,14 +120,14 @@ func (k *Keeper) listItems(c *call, _ wire.None) (wire.Items, error) {
 }
 
 // fetch reads an item's values as they are now. The caller wipes them.
-func (k *Keeper) fetch(f found) (secret.Fields, error) {
+func (k *Keeper) fetch(c *call, f found) (secret.Fields, error) {
 	gone := wire.Refuse(wire.ItemNotFound, "the item %s is granted but does not exist", f.Ref).
 		WithHint("see list_items, or ask the operator to add it")
 	if !f.exists {
 		return nil, gone
 	}
 	if f.definition != nil {
-		return k.fetchManaged(f.definition)
+		return k.fetchManaged(c, f.definition)
 	}
 	content, err := k.store.Read(f.ID)
 	if errors.Is(err, store.ErrNotFound) {
@@ -135,12 +136,15 @@ func (k *Keeper) fetch(f found) (secret.Fields, error) {
 	return content.Fields, err
 }
 
-func (k *Keeper) fetchManaged(it *policy.Item) (secret.Fields, error) {
+func (k *Keeper) fetchManaged(c *call, it *policy.Item) (secret.Fields, error) {
 	if k.store != nil {
 		if _, err := k.store.Find(it.Ref); err == nil {
 			return nil, wire.Refuse(wire.PolicyInvalid, "both the policy and the store have an item %s", it.Ref).
 				WithHint("ask the operator to remove one of them")
 		}
+	}
+	if it.Vault != nil {
+		return k.fetchVault(c, it)
 	}
 	value, err := secret.New([]byte(os.Getenv(it.Env))), error(nil)
 	if it.File != "" {

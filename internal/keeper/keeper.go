@@ -43,6 +43,8 @@ type Keeper struct {
 	locked   atomic.Bool
 	policy   livePolicy
 	denials  denials
+	vault    liveVault
+	plugins  plugins
 	wake     chan struct{} // has the sweeper look
 	busy     sync.WaitGroup
 	// authority is the CA that sandboxes trust, made on first use.

@@ -59,7 +59,7 @@ func (k *Keeper) mountSecret(c *call, args wire.MountSecret) (wire.Mount, error)
 	}
 	use.Grant = g.Name
 	// A missing item or field should show now rather than in the run.
-	fields, err := k.fetch(f)
+	fields, err := k.fetch(c, f)
 	if err != nil {
 		return wire.Mount{}, err
 	}

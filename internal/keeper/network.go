@@ -174,7 +174,7 @@ func (k *Keeper) trustFor(c *call, g *policy.Grant, common [][]byte, n *network)
 	if err != nil {
 		return held, err
 	}
-	fields, err := k.fetch(f)
+	fields, err := k.fetch(c, f)
 	if err != nil {
 		return held, err
 	}

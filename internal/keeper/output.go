@@ -39,6 +39,7 @@ type output struct {
 	live     *call // who gets it as it comes, if anyone
 	withheld bool  // set before the run is done
 	masker   *mask.Masker
+	server   *serverStreams // has stdin and stdout, if set
 	streams  [2]*stream
 }
 
@@ -49,7 +50,7 @@ type stream struct {
 }
 
 func newOutput(c *call, a *admission, background bool) *output {
-	o := &output{granted: a.Output, debug: c.shell != nil && c.shell.Debug, afterEnd: a.Level != policy.Brokered}
+	o := &output{server: c.server, granted: a.Output, debug: c.shell != nil && c.shell.Debug, afterEnd: a.Level != policy.Brokered}
 	shown := o.granted || o.debug
 	if shown && o.afterEnd {
 		o.masker = mask.New(a.exposed()...)
@@ -77,6 +78,9 @@ func (o *output) drain(ctx context.Context, streams *ns.Streams, stdin []byte) (
 	}
 	if streams.Stdin != nil {
 		go func() {
+			if o.server != nil {
+				o.server.feed(streams.Stdin)
+			}
 			// A command need not read all of its input.
 			_, _ = streams.Stdin.Write(stdin)
 			streams.Stdin.Close()
@@ -125,7 +129,10 @@ func (o *output) take(i int, p []byte) {
 		return
 	}
 	s := o.streams[i]
-	s.count(p)
+	if s.count(p); i == 0 && o.server != nil {
+		_, _ = o.server.stdout.Write(p) // it fails only once the run is being stopped
+		return
+	}
 	// Neither writer can fail, and a caller that is gone cancels the run.
 	if s.masked != nil {
 		_, _ = s.masked.Write(p)

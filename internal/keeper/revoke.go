@@ -121,7 +121,8 @@ func (k *Keeper) sweep() bool {
 		}
 		m.suspect = why != ""
 	}
-	return len(runs)+len(mounts) > 0
+	vault, plugins := k.sweepVault(v.policy), k.sweepPlugins()
+	return len(runs)+len(mounts) > 0 || vault || plugins
 }
 
 func (k *Keeper) held() ([]*run, []*mount) {

@@ -33,6 +33,8 @@ type call struct {
 	ctx    context.Context // ends when the caller hangs up
 	uid    int
 	shell  *wire.Shell
+	noWait bool
+	server *serverStreams // set if the run is a plugin's command
 	policy *policy.Policy
 	agent  *policy.Agent
 	// row is what has been learnt of the call, for the record if it is refused.
@@ -82,18 +84,20 @@ func op[Args, Result any](who audience, do func(*Keeper, *call, Args) (Result, e
 }
 
 var operations = map[wire.Op]operation{
-	wire.OpListItems:    op(agents, (*Keeper).listItems),
-	wire.OpListGrants:   op(agents, (*Keeper).listGrants),
-	wire.OpUseSecret:    op(agents, (*Keeper).useSecret),
-	wire.OpMountSecret:  op(agents, (*Keeper).mountSecret),
-	wire.OpGetAudit:     op(agents, (*Keeper).getAudit),
-	wire.OpReadOutput:   op(agents, (*Keeper).readOutput),
-	wire.OpReleaseMount: op(agentsAlways, (*Keeper).releaseMount),
-	wire.OpGetRun:       op(agentsAlways, (*Keeper).getRun),
-	wire.OpCancelRun:    op(agentsAlways, (*Keeper).cancelRun),
-	wire.OpLock:         op(owner, (*Keeper).lock),
-	wire.OpUnlock:       op(owner, (*Keeper).unlock),
-	wire.OpStatus:       op(anyone, (*Keeper).getStatus),
+	wire.OpListItems:       op(agents, (*Keeper).listItems),
+	wire.OpListGrants:      op(agents, (*Keeper).listGrants),
+	wire.OpUseSecret:       op(agents, (*Keeper).useSecret),
+	wire.OpMountSecret:     op(agents, (*Keeper).mountSecret),
+	wire.OpGetAudit:        op(agents, (*Keeper).getAudit),
+	wire.OpReadOutput:      op(agents, (*Keeper).readOutput),
+	wire.OpCallPlugin:      op(agents, (*Keeper).callPlugin),
+	wire.OpReleaseMount:    op(agentsAlways, (*Keeper).releaseMount),
+	wire.OpGetRun:          op(agentsAlways, (*Keeper).getRun),
+	wire.OpCancelRun:       op(agentsAlways, (*Keeper).cancelRun),
+	wire.OpLock:            op(owner, (*Keeper).lock),
+	wire.OpUnlock:          op(owner, (*Keeper).unlock),
+	wire.OpListPluginTools: op(anyone, (*Keeper).listPluginTools),
+	wire.OpStatus:          op(anyone, (*Keeper).getStatus),
 }
 
 func (k *Keeper) accept(listener *net.UnixListener) {
@@ -153,7 +157,7 @@ func (k *Keeper) handle(c *call, hangUp func()) (json.RawMessage, error) {
 	if !known {
 		return nil, wire.Invalid("the daemon has no such operation").WithHint("restart the daemon if it is older than this program")
 	}
-	c.row.Event = "call." + string(request.Op)
+	c.row.Event, c.noWait = "call."+string(request.Op), request.NoWait
 	if c.shell = request.Shell; c.shell != nil {
 		c.row.Surface = audit.Shell
 	}

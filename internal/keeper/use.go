@@ -96,6 +96,9 @@ func (k *Keeper) reserve(c *call, callID string) (release func(), err error) {
 
 // takeSlot waits for one of the agent's runs to be free.
 func (k *Keeper) takeSlot(c *call, args wire.UseSecret) (free func(), err error) {
+	if c.server != nil {
+		return func() {}, nil
+	}
 	state := k.state(c.agent.Name)
 	free = func() { <-state.slots }
 	select {
@@ -167,7 +170,7 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 		return nil, err
 	}
 	stdin := c.stdin(args)
-	command.Stdin = len(stdin) > 0
+	command.Stdin = len(stdin) > 0 || c.server != nil
 	k.busy.Go(func() { k.execute(r, command, stdin, release) })
 	<-r.started
 	return r, nil
@@ -200,7 +203,7 @@ func (k *Keeper) commit(c *call, a *admission, r *run, entry audit.Call) error {
 	}
 	maxUses := map[string]int{}
 	for _, g := range a.Grants {
-		if g.MaxUses > 0 {
+		if g.MaxUses > 0 && c.server == nil {
 			maxUses[g.Name] = g.MaxUses
 		}
 	}

@@ -39,7 +39,10 @@ func Serve(ctx context.Context, keeper *wire.Client, in io.Reader, out io.Writer
 	hooks.AddAfterDiscover(func(ctx context.Context, _ any, _ *mcp.DiscoverRequest, result *mcp.DiscoverResult) {
 		result.Instructions = f.instructions(ctx)
 	})
-	f.server = server.NewMCPServer("abadge-sandbox", version.Version, server.WithToolCapabilities(false), server.WithHooks(hooks))
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	f.offerPlugins(ctx, hooks)
+	f.server = server.NewMCPServer("abadge-sandbox", version.Version, server.WithToolCapabilities(true), server.WithHooks(hooks))
 	for _, t := range tools() {
 		f.server.AddTool(t.describe(), f.call)
 	}
@@ -103,8 +106,9 @@ func (f *front) instructions(ctx context.Context) string {
 	const room = 2000
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	live, err := wire.Call[wire.Grants](ctx, f.keeper, wire.OpListGrants, wire.None{}, nil)
-	if err != nil {
+	var live wire.Grants
+	data, err := f.keeper.Do(ctx, wire.Request{Op: wire.OpListGrants, NoWait: true})
+	if err != nil || json.Unmarshal(data, &live) != nil {
 		return introduction
 	} else if len(live.Grants) == 0 {
 		return introduction + "\n\nWhen this session began you had no grants."

@@ -21,6 +21,7 @@ import (
 type session struct {
 	initialized   atomic.Bool
 	notifications chan mcp.JSONRPCNotification
+	plugins       pluginTools
 
 	writing sync.Mutex
 	out     *json.Encoder

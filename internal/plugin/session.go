@@ -29,7 +29,6 @@ var (
 	errUnauthorized = errors.New("it refused the credential (HTTP 401)")
 	errSessionEnded = errors.New("it ended the session (HTTP 404)")
 	errTimeout      = errors.New("it did not answer in time")
-	errExited       = errors.New("its command ended, or sent a message over 8 MiB")
 )
 
 // A session is one connection to an upstream, as one account. The library does
@@ -48,7 +47,7 @@ func clientInfo() mcp.Implementation { return mcp.Implementation{Name: "abadge-s
 
 func (c *Client) connect(t *token) (*session, error) {
 	s, err := c.handshake(t, mcp.LATEST_PROTOCOL_VERSION)
-	if errors.Is(err, errExited) {
+	if errors.Is(err, ErrExited) {
 		// Some stdio servers exit if the first request is not initialize.
 		s, err = c.handshake(t, mcp.LATEST_LEGACY_PROTOCOL_VERSION)
 	}
@@ -212,7 +211,7 @@ func describe(err error, status int32) error {
 	case errors.Is(err, transport.ErrMessageTooLarge):
 		return errors.New("it sent a message over 8 MiB")
 	case errors.Is(err, transport.ErrTransportClosed):
-		return errExited
+		return ErrExited
 	case guarded:
 		return refusal
 	case untrusted:

@@ -101,12 +101,6 @@ func safeURL(text string) bool {
 	return u.Scheme == "https" || u.Scheme == "http" && ip.IsLoopback()
 }
 
-// Cleartext reports whether a credential would travel without TLS.
-func (s Settings) Cleartext() bool {
-	plain := func(u string) bool { return strings.HasPrefix(strings.ToLower(u), "http:") }
-	return plain(s.URL) || s.OAuth2 != nil && plain(s.OAuth2.TokenURL)
-}
-
 // allows reports whether tools admits the upstream's tool of that name.
 func (s Settings) allows(tool string) bool {
 	return slices.ContainsFunc(s.Tools, func(pattern string) bool { return matches(pattern, tool) })

@@ -12,6 +12,7 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"abadge-sandbox/internal/egress/rule"
+	"abadge-sandbox/internal/source"
 )
 
 // MaxFileSize is the largest policy file, in bytes.
@@ -19,9 +20,11 @@ const MaxFileSize = 16 << 20
 
 // document is a policy file as written. Its tags are the only keys there are.
 type document struct {
-	Agent map[string]agentKeys `toml:"agent"`
-	Grant map[string]grantKeys `toml:"grant"`
-	Item  map[string]itemKeys  `toml:"item"`
+	Agent  map[string]agentKeys  `toml:"agent"`
+	Grant  map[string]grantKeys  `toml:"grant"`
+	Item   map[string]itemKeys   `toml:"item"`
+	Plugin map[string]pluginKeys `toml:"plugin"`
+	Vault  *source.Settings      `toml:"vault"`
 
 	Network rule.Network `toml:"network"`
 }
@@ -34,8 +37,9 @@ type agentKeys struct {
 }
 
 type itemKeys struct {
-	Env  string `toml:"env"`
-	File string `toml:"file"`
+	Env   string           `toml:"env"`
+	File  string           `toml:"file"`
+	Vault *source.Location `toml:"vault"`
 }
 
 // A key that is tagged json:"-" stays out of the grant's fingerprint.
@@ -158,7 +162,7 @@ func (c *compiler) indexKeys(path string, data []byte) {
 			key = key.With(name)
 			if first, ok := c.places[key.index()]; !ok {
 				c.places[key.index()] = place
-			} else if len(key) == 2 && first.File != path {
+			} else if (len(key) == 2 || key.index() == "vault") && first.File != path {
 				c.errors = append(c.errors, Problem{place, key.String() + " is already defined in " + first.File})
 				t = nil
 			}

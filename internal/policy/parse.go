@@ -50,9 +50,9 @@ func Parse(files []File, caller *Caller) (*Policy, error) {
 	c := &compiler{
 		Policy: &Policy{
 			Agents: map[string]*Agent{}, Grants: map[string]*Grant{}, Items: map[string]*Item{},
-			Sources: map[string]Source{}, places: map[string]Place{},
+			Plugins: map[string]*Plugin{}, Sources: map[string]Source{}, places: map[string]Place{},
 		},
-		doc:    document{Agent: map[string]agentKeys{}, Grant: map[string]grantKeys{}, Item: map[string]itemKeys{}},
+		doc:    document{Agent: map[string]agentKeys{}, Grant: map[string]grantKeys{}, Item: map[string]itemKeys{}, Plugin: map[string]pluginKeys{}},
 		caller: caller,
 	}
 	for _, f := range files {
@@ -79,6 +79,8 @@ func (c *compiler) merge(doc document) {
 	maps.Copy(c.doc.Agent, doc.Agent)
 	maps.Copy(c.doc.Grant, doc.Grant)
 	maps.Copy(c.doc.Item, doc.Item)
+	maps.Copy(c.doc.Plugin, doc.Plugin)
+	c.doc.Vault = cmp.Or(c.doc.Vault, doc.Vault)
 	c.mergeNetwork(doc.Network)
 }
 
@@ -89,12 +91,16 @@ func (c *compiler) compile() {
 	for name, keys := range c.doc.Agent {
 		c.agent(name, keys)
 	}
+	c.network()
+	c.vault()
 	for _, name := range slices.Sorted(maps.Keys(c.doc.Item)) {
 		c.item(name, c.doc.Item[name])
 	}
-	c.network()
 	for name, keys := range c.doc.Grant {
 		c.grant(name, keys)
+	}
+	for name, keys := range c.doc.Plugin {
+		c.plugin(name, keys)
 	}
 	for _, a := range c.Agents {
 		slices.SortFunc(a.Grants, leastExposing)
@@ -110,6 +116,9 @@ func (c *compiler) defaultToCaller() {
 	name := "caller"
 	for _, g := range slices.Sorted(maps.Keys(c.doc.Grant)) {
 		name = cmp.Or(c.doc.Grant[g].Agent, name)
+	}
+	for _, p := range slices.Sorted(maps.Keys(c.doc.Plugin)) {
+		name = cmp.Or(c.doc.Plugin[p].Agent, name)
 	}
 	if len(c.doc.Agent) == 0 {
 		c.doc.Agent[name] = agentKeys{}
@@ -129,6 +138,10 @@ func (c *compiler) defaultToCaller() {
 		for g, keys := range c.doc.Grant {
 			keys.Agent = cmp.Or(keys.Agent, name)
 			c.doc.Grant[g] = keys
+		}
+		for p, keys := range c.doc.Plugin {
+			keys.Agent = cmp.Or(keys.Agent, name)
+			c.doc.Plugin[p] = keys
 		}
 	}
 }
@@ -214,8 +227,10 @@ func (c *compiler) item(name string, keys itemKeys) {
 	}
 	it := &Item{Ref: ref, Env: keys.Env, Fingerprint: fingerprint(keys)}
 	switch {
-	case (keys.Env == "") == (keys.File == ""):
-		c.fail(key, "want one of env and file")
+	case keys.Vault != nil && keys.Env+keys.File == "":
+		c.vaultItem(key.With("vault"), it, *keys.Vault)
+	case keys.Vault != nil || (keys.Env == "") == (keys.File == ""):
+		c.fail(key, "want one of env, file and vault")
 	case keys.File != "":
 		it.File = c.source(key.With("file"), keys.File)
 	case !isIdentifier(keys.Env):

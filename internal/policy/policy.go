@@ -11,6 +11,7 @@ import (
 	"abadge-sandbox/internal/account"
 	"abadge-sandbox/internal/item"
 	"abadge-sandbox/internal/pattern"
+	"abadge-sandbox/internal/source"
 )
 
 // File is one file of a policy.
@@ -24,7 +25,9 @@ type Policy struct {
 	Agents map[string]*Agent
 	Grants map[string]*Grant
 	// Items are the items that the policy defines, by id.
-	Items map[string]*Item
+	Items   map[string]*Item
+	Plugins map[string]*Plugin
+	Vault   *Vault // nil if there is no such table
 	// Sources are the host files that the keeper may have the launcher open,
 	// by the dotted key that names each.
 	Sources  map[string]Source
@@ -85,6 +88,7 @@ type Item struct {
 	item.Ref
 	Env         string // a variable of the daemon's
 	File        string // a key of Policy.Sources
+	Vault       *source.Location
 	Fingerprint string // changes with the definition
 }
 

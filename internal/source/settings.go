@@ -71,11 +71,6 @@ func (s Settings) Check() error {
 	return nil
 }
 
-// Cleartext reports whether the credential would travel without TLS.
-func (s Settings) Cleartext() bool {
-	return strings.HasPrefix(strings.ToLower(s.Address), "http:")
-}
-
 // Check reports the first mistake in l.
 func (l Location) Check() error {
 	if !plainPath(l.Mount) || !plainPath(l.Path) {

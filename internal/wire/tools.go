@@ -163,6 +163,7 @@ type EntryMeta struct {
 	CallID     string    `json:"callId,omitempty"`
 	MountID    string    `json:"mountId,omitempty"`
 	Grant      string    `json:"grant,omitempty"`
+	Plugin     string    `json:"plugin,omitempty"`
 	Level      string    `json:"level,omitempty"`
 	Argv       []string  `json:"argv,omitempty"`
 	Cwd        string    `json:"cwd,omitempty"`
@@ -180,6 +181,7 @@ type Grants struct {
 	Agent     string   `json:"agent"`
 	Workspace string   `json:"workspace,omitempty"`
 	Grants    []Grant  `json:"grants"`
+	Plugins   []Plugin `json:"plugins,omitempty"`
 	Notes     []string `json:"notes,omitempty"`
 }
 

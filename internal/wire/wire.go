@@ -44,6 +44,8 @@ type Request struct {
 	// Shell is set by the run command. It lies outside Args so that a model
 	// with tools and no shell cannot reach it.
 	Shell *Shell `json:"shell,omitempty"`
+	// NoWait asks for what is already known of plugins.
+	NoWait bool `json:"noWait,omitempty"`
 }
 
 // Shell is what the run command adds to use_secret.
