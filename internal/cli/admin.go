@@ -33,7 +33,8 @@ type admin struct {
 	socketDir *os.File
 }
 
-func (a *app) openAdmin() (*admin, error) {
+// openAdmin opens the state, and calls opened while its path can still be reached.
+func (a *app) openAdmin(opened func(*admin) error) (*admin, error) {
 	l, err := a.layout()
 	if err != nil {
 		return nil, err
@@ -59,6 +60,9 @@ func (a *app) openAdmin() (*admin, error) {
 		if ad.store, err = store.Open(l.State); err == nil {
 			ad.log, err = audit.Open(filepath.Join(l.State, audit.DatabaseFile), false)
 		}
+		if err == nil && opened != nil {
+			err = opened(ad)
+		}
 		return err
 	})
 	return ad, errors.Join(err, account.Undumpable())
@@ -66,7 +70,7 @@ func (a *app) openAdmin() (*admin, error) {
 
 // withAdmin runs do on the open state.
 func (a *app) withAdmin(do func(*admin) error) error {
-	ad, err := a.openAdmin()
+	ad, err := a.openAdmin(nil)
 	if err != nil {
 		return err
 	}

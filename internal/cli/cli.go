@@ -46,6 +46,7 @@ func Root() *cobra.Command {
 	root.AddCommand(
 		a.initCommand(), a.itemCommand(), a.profileCommand(), a.importCommand(), a.grantCommand(), a.policyCommand(),
 		a.daemonCommand(), a.statusCommand(), a.lockCommand(), a.unlockCommand(),
+		a.doctorCommand(), a.hostCommand(), a.backupCommand(), a.restoreCommand(), a.rekeyCommand(),
 		a.mcpCommand(), a.runCommand(), a.auditCommand(), versionCommand(), privateDaemonCommand(),
 	)
 	return root

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -15,7 +16,8 @@ type Account struct {
 	Name   string
 	UID    int
 	Groups map[int]string // names by gid, the primary group included
-	// HasPassword is false also when the caller may not read /etc/shadow.
+	// Bare is a uid with no entry in the account database.
+	Bare        bool
 	HasPassword bool
 	// Invoker is set for the account that is running this program through sudo.
 	Invoker bool
@@ -24,7 +26,9 @@ type Account struct {
 // LookupAccount reads an account from the host's databases.
 func LookupAccount(uid int) (Account, error) {
 	u, err := user.LookupId(strconv.Itoa(uid))
-	if err != nil {
+	if _, bare := errors.AsType[user.UnknownUserIdError](err); bare {
+		return Account{Name: strconv.Itoa(uid), UID: uid, Bare: true}, nil
+	} else if err != nil {
 		return Account{}, err
 	}
 	gids, err := u.GroupIds()

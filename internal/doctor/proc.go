@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"io/fs"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -10,10 +9,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-// CheckProc checks that a cannot list other accounts' processes. A command that
+// checkProc checks that a cannot list other accounts' processes. A command that
 // holds a value may put it in its arguments, which no namespace hides.
-func CheckProc(a Account) []Finding { return checkProc(os.DirFS("/proc"), a) }
-
 func checkProc(proc fs.FS, a Account) []Finding {
 	const cure = "mount /proc with hidepid=invisible, or run the agent only in a unit with ProtectProc=invisible"
 	c := check{name: "hidepid", subject: a.Name}

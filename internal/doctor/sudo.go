@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"errors"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -11,9 +10,9 @@ import (
 	"time"
 )
 
-// CheckSudo checks that a's sudo rights are a list of exact, harmless commands.
+// checkSudo checks that a's sudo rights are a list of exact, harmless commands.
 // It asks sudo, which knows about aliases, includes, groups and LDAP.
-func CheckSudo(ctx context.Context, a Account) []Finding {
+func checkSudo(ctx context.Context, a Account) []Finding {
 	c := check{name: "sudo", subject: a.Name}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
@@ -22,9 +21,8 @@ func CheckSudo(ctx context.Context, a Account) []Finding {
 	if errors.Is(cmd.Err, exec.ErrNotFound) {
 		return c.orOK("sudo is not installed")
 	}
-	if os.Geteuid() != 0 {
-		c.add(Warn, cureRunAsRoot, "not checked: only root may ask")
-		return c.findings
+	if a.Bare {
+		return c.orOK("no rights: sudo serves no uid that lacks an account")
 	}
 	// The exit status for a user with no rights differs among versions.
 	listing, _ := cmd.Output()

@@ -77,7 +77,7 @@ func (d Daemon) Run(ctx context.Context) error {
 		}
 	} else {
 		k.setup = Setup(d.Home)
-		lock, err := lockState(d.Home.State, k.setup.Keeper)
+		lock, err := LockState(d.Home.State, k.setup.Keeper)
 		if err != nil {
 			return err
 		}
@@ -121,8 +121,11 @@ func (d Daemon) Run(ctx context.Context) error {
 	return err
 }
 
-// lockState makes sure that only this daemon uses the state directory.
-func lockState(dir string, keeper account.ID) (*os.File, error) {
+// ErrInUse reports that another process holds the lock of LockState.
+var ErrInUse = errors.New("another daemon is using")
+
+// LockState makes sure that no other daemon uses the state directory.
+func LockState(dir string, keeper account.ID) (*os.File, error) {
 	lock, err := os.Open(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w in %s", store.ErrNoStore, dir)
@@ -137,7 +140,7 @@ func lockState(dir string, keeper account.ID) (*os.File, error) {
 	case info.Mode()&0o077 != 0:
 		err = fmt.Errorf("%s is open to other accounts; chmod it to 0700", dir)
 	case unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil:
-		err = fmt.Errorf("another daemon is using %s", dir)
+		err = fmt.Errorf("%w %s", ErrInUse, dir)
 	default:
 		return lock, nil
 	}

@@ -82,7 +82,11 @@ func (s *Store) syncDir() error {
 // FileKey reads the master key of a store that has no passphrase.
 func (s *Store) FileKey() (secret.Value, error) {
 	f, err := s.Dir.Open(KeyFile)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) && s.credential != nil {
+		return s.credentialKey()
+	} else if errors.Is(err, fs.ErrNotExist) {
+		return secret.Value{}, fmt.Errorf("the store's key is neither in %s nor passed as the systemd credential %s", s.Dir.Name(), Credential)
+	} else if err != nil {
 		return secret.Value{}, fmt.Errorf("cannot read the store's key: %w", err)
 	}
 	defer f.Close()

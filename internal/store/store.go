@@ -72,6 +72,8 @@ type Store struct {
 	db *sql.DB
 	// Dir is the state directory, which its path may no longer lead to.
 	Dir *os.Root
+	// credential stands in for a missing key file. It may be nil.
+	credential *os.File
 
 	mu       sync.Mutex
 	master   *age.X25519Identity
@@ -140,8 +142,12 @@ func open(dir string, create bool) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{db: db, Dir: root}
-	// Otherwise a removed value would stay in the file's free pages.
-	if _, err := db.Exec(`PRAGMA secure_delete = ON`); err != nil {
+	s.credential, err = openCredential()
+	if err == nil {
+		// Otherwise a removed value would stay in the file's free pages.
+		_, err = db.Exec(`PRAGMA secure_delete = ON`)
+	}
+	if err != nil {
 		s.Close()
 		return nil, err
 	}
@@ -151,6 +157,7 @@ func open(dir string, create bool) (*Store, error) {
 // Close forgets the keys and closes the files.
 func (s *Store) Close() error {
 	s.Lock()
+	s.credential.Close()
 	return errors.Join(s.db.Close(), s.Dir.Close())
 }
 
