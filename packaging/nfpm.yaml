@@ -1,7 +1,6 @@
-# Read by `make package`, which fills dist/root with `make install`.
+# Read by packaging/package, which fills dist/stage first.
 name: abadge-sandbox
 version: ${VERSION}
-version_schema: none
 arch: ${GOARCH}
 section: admin
 maintainer: The abadge-sandbox project
@@ -10,9 +9,14 @@ description: |-
   Runs each command that needs a secret in a fresh Linux sandbox, under a
   policy and with an audit log. Agents reach it through MCP.
 contents:
-  - src: dist/root/usr
+  - src: dist/stage
     dst: /usr
     type: tree
+  # Debian's zsh does not look in /usr/share/zsh/site-functions.
+  - src: ../site-functions/_abadge-sandbox
+    dst: /usr/share/zsh/vendor-completions/_abadge-sandbox
+    type: symlink
+    packager: deb
 scripts:
   postinstall: packaging/postinstall
   preremove: packaging/preremove
