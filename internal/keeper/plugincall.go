@@ -141,7 +141,10 @@ func (l *livePlugin) refusal(err error) *wire.Error {
 	}
 	text := fmt.Sprintf("the plugin %q: %v", l.policy.Name, err)
 	if r := l.server.Load(); r != nil && errors.Is(err, plugin.ErrExited) {
-		text += "; see get_run, and read_output of stderr, for the run " + r.id
+		if outcome := r.result(); outcome.Status == wire.Exited {
+			text += fmt.Sprintf(" with exit code %d", *outcome.ExitCode)
+		}
+		text += "; read_output has the stderr of its run " + r.id
 	}
 	switch {
 	case errors.Is(err, plugin.ErrOutcomeUnknown):

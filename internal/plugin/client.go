@@ -31,7 +31,7 @@ const setupTimeout = 30 * time.Second
 var (
 	ErrOutcomeUnknown = errors.New("the call may have reached the plugin")
 	ErrSchemaChanged  = errors.New("the tool has changed or gone since it was listed")
-	ErrExited         = errors.New("its command ended, or sent a message over 8 MiB")
+	ErrExited         = errors.New("its command ended")
 
 	errClosed = errors.New("the plugin was withdrawn or changed")
 )

@@ -1,13 +1,11 @@
 package plugin
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -103,9 +101,10 @@ func (c *Client) open(ctx context.Context) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := transport.NewIO(&shortLines{r: p.Stdout}, exitOnError{p.Stdin}, nil)
+	lines := &shortLines{r: p.Stdout}
+	t := transport.NewIO(lines, exitOnError{p.Stdin}, nil)
 	transport.WithCommandLogger(quiet)(t)
-	return &session{transport: t, close: sync.OnceFunc(func() {
+	return &session{transport: stdio{t, lines}, close: sync.OnceFunc(func() {
 		p.Stop()
 		_ = t.Close()
 	})}, nil
@@ -220,33 +219,4 @@ func describe(err error, status int32) error {
 		return errors.New("it is unreachable, or dropped the connection")
 	}
 	return errors.New("its answer was cut short or malformed")
-}
-
-// shortLines fails on a line longer than maxMessage, which the library would buffer whole.
-type shortLines struct {
-	r    io.Reader
-	line int
-}
-
-func (s *shortLines) Read(p []byte) (int, error) {
-	if s.line > maxMessage {
-		return 0, transport.ErrMessageTooLarge
-	}
-	n, err := s.r.Read(p)
-	s.line += n
-	if i := bytes.LastIndexByte(p[:n], '\n'); i >= 0 {
-		s.line = n - i - 1
-	}
-	return n, err
-}
-
-// exitOnError makes a process that is gone look the same to a write as to a read.
-type exitOnError struct{ io.WriteCloser }
-
-func (w exitOnError) Write(p []byte) (int, error) {
-	n, err := w.WriteCloser.Write(p)
-	if err != nil {
-		err = transport.ErrTransportClosed
-	}
-	return n, err
 }

@@ -22,8 +22,7 @@ import (
 	"time"
 )
 
-// Missing is what a test says when it cannot run.
-const Missing = "vault is not on PATH: install it with 'micromamba create -p DIR -c conda-forge vault' and add DIR/bin to PATH"
+const missing = "needs vault on PATH; to get it from conda-forge: PATH=$(scripts/get-vault):$PATH make test"
 
 // Server is one Vault. Its KV version 2 engine is mounted at "secret".
 type Server struct {
@@ -55,9 +54,9 @@ func Start(t testing.TB) *Server {
 	t.Helper()
 	if _, err := exec.LookPath("vault"); err != nil {
 		if os.Getenv("CI") != "" {
-			t.Fatal(Missing)
+			t.Fatal(missing)
 		}
-		t.Skip(Missing)
+		t.Skip(missing)
 	}
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
@@ -187,9 +186,6 @@ func (s *Server) Freeze() {
 	_, err := syscall.Wait4(s.cmd.Process.Pid, nil, syscall.WUNTRACED, nil)
 	must(s.t, err)
 }
-
-// Thaw undoes Freeze.
-func (s *Server) Thaw() { must(s.t, s.cmd.Process.Signal(syscall.SIGCONT)) }
 
 // Kill ends the process without warning.
 func (s *Server) Kill() {
