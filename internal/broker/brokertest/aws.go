@@ -137,16 +137,23 @@ func awsError(w http.ResponseWriter, code, message string) {
 	fmt.Fprintf(statusWriter(w, http.StatusForbidden), "<ErrorResponse><Error><Code>%s</Code><Message>%s</Message></Error></ErrorResponse>", code, html.EscapeString(message))
 }
 
-// allows applies a session policy whose statements each allow one pattern.
+// allows applies the actions of a session policy.
 func allows(policy, action string) bool {
-	var p struct{ Statement []struct{ Action string } }
-	_ = json.Unmarshal([]byte(policy), &p)
-	for _, s := range p.Statement {
-		if ok, _ := path.Match(s.Action, action); ok {
-			return true
+	var p struct {
+		Statement []struct {
+			Effect string
+			Action json.RawMessage // one pattern, or a list
 		}
 	}
-	return policy == ""
+	_ = json.Unmarshal([]byte(policy), &p)
+	matched := map[string]bool{}
+	for _, s := range p.Statement {
+		for pattern := range strings.SplitSeq(string(s.Action), `"`) {
+			ok, _ := path.Match(pattern, action)
+			matched[s.Effect] = matched[s.Effect] || ok
+		}
+	}
+	return policy == "" || matched["Allow"] && !matched["Deny"]
 }
 
 func (a *AWS) s3(w http.ResponseWriter, r *http.Request, body []byte) {
