@@ -72,7 +72,7 @@ func TestCompile(t *testing.T) {
 		{Config{Hosts: []string{"a\nProxyCommand x@h"}}, "hosts: entry 1"},
 		{Config{Hosts: []string{"a@h:0"}}, "want a port"},
 		{Config{Hosts: []string{"a@"}}, "want a host name"},
-		{Config{Hosts: hosts, KnownHosts: "known_hosts"}, "known_hosts: want the absolute path"},
+		{Config{Hosts: hosts}, "known_hosts: want the path"},
 		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{}}, "commands: want at least one"},
 		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{}}}, "fixed program"},
 		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df -h"}}}, "fixed program"},

@@ -3,7 +3,6 @@ package ssh
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -39,8 +38,8 @@ func (c Config) Compile(params pattern.Params) (*Rules, error) {
 		}
 		r.accounts = append(r.accounts, a)
 	}
-	if !filepath.IsAbs(c.KnownHosts) {
-		return nil, errors.New("known_hosts: want the absolute path of a file that holds the hosts' keys")
+	if c.KnownHosts == "" {
+		return nil, errors.New("known_hosts: want the path of a file that holds the hosts' keys")
 	}
 	if c.Commands != nil && len(c.Commands) == 0 {
 		return nil, errors.New("commands: want at least one, or leave the key out to allow any")
