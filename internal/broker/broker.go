@@ -33,6 +33,8 @@ type Setup struct {
 type Host struct {
 	// Fields are the granted item's values. They are wiped when the run ends.
 	Fields secret.Fields
+	// StandIn is the random text that the sandbox holds for this item.
+	StandIn string
 	// Dial connects to an upstream host:port through the address guard.
 	Dial func(ctx context.Context, dest string) (net.Conn, error)
 	// TLS returns the client settings that verify the upstream named host.

@@ -41,7 +41,7 @@ func (h Host) Refuse(e Event, why error) string {
 func (h Host) Masker(fields ...string) *mask.Masker {
 	var values []secret.Value
 	for _, name := range fields {
-		if v := h.Fields[name]; len(v.Reveal()) >= MinMasked {
+		if v := h.Fields[name].TrimLine(); len(v.Reveal()) >= MinMasked {
 			values = append(values, v)
 		}
 	}

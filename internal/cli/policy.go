@@ -165,6 +165,7 @@ func (r *checkReport) fill(e examined) error {
 		if err := g.Lapsed(e.usage()); err != nil {
 			r.Warnings = append(r.Warnings, e.Problem(key, "%v", err))
 		}
+		r.Warnings = append(r.Warnings, e.checkKnownHosts(g)...)
 		r.Grants = append(r.Grants, entry)
 	}
 	r.fillPlugins(e)

@@ -36,6 +36,7 @@ func describe(g *policy.Grant, usage policy.Usage) wire.Grant {
 	if g.Level == policy.Brokered && len(entry.HTTP) > 0 && !g.WholeItem {
 		entry.Headers, entry.Query = g.Rules.SwapHeaders(), g.Rules.Query
 	}
+	describeProtocol(g, &entry)
 	if entry.Item = g.Target.String(); isProfile(g.Target) {
 		entry.Profile = g.Target.Profile
 	}

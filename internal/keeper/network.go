@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"maps"
 	"net"
@@ -106,7 +105,7 @@ func (k *Keeper) addBrokers(c *call, a *admission, n *network, ca *egress.CA, co
 				held.Credentials = append(held.Credentials, httpbroker.Credential{StandIn: s.standIn, Value: s.fields[s.Field]})
 				n.echoes.values = append(n.echoes.values, s.fields[s.Field])
 			}
-			b, err := k.protocolBroker(g, brokerHost(g, s.fields, held.Roots, ca, config))
+			b, err := k.protocolBroker(g, brokerHost(g, s, held, ca, config))
 			if err == nil && b != nil {
 				config.Protocols = append(config.Protocols, egress.Protocol{Grant: i, Broker: b})
 				err = n.addSetup(b.Setup(), a.Env, fixed)
@@ -121,10 +120,16 @@ func (k *Keeper) addBrokers(c *call, a *admission, n *network, ca *egress.CA, co
 	return nil
 }
 
-func brokerHost(g *policy.Grant, fields secret.Fields, roots func() *x509.CertPool, ca *egress.CA, config *egress.Config) broker.Host {
+func brokerHost(g *policy.Grant, s *wanted, held httpbroker.Grant, ca *egress.CA, config *egress.Config) broker.Host {
 	return broker.Host{
-		Fields: fields, Certificate: ca.Certificate, Audit: config.Audit,
-		TLS: func(host string) *tls.Config { return &tls.Config{ServerName: host, RootCAs: roots()} },
+		Fields: s.fields, StandIn: s.standIn, Certificate: ca.Certificate, Audit: config.Audit,
+		TLS: func(host string) *tls.Config {
+			trust := &tls.Config{ServerName: host, RootCAs: held.Roots()}
+			if held.ClientCert != nil {
+				trust.Certificates = []tls.Certificate{*held.ClientCert}
+			}
+			return trust
+		},
 		Dial: func(ctx context.Context, text string) (net.Conn, error) {
 			dest, err := rule.ParseDest(text)
 			if err != nil {

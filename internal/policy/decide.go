@@ -73,7 +73,7 @@ func (g *Grant) complete(use Use) (Use, error) {
 	switch {
 	case g.Env != "":
 		use.Env = g.Env
-	case use.AsMount:
+	case use.AsMount, g.WholeItem && use.Env == "":
 	case use.ByLabel:
 		if use.Env = item.EnvName(use.Item.Label); use.Env == "" || steers(use.Env) {
 			return use, wire.Invalid("the label of %s gives no variable, or one that controls how programs run", use.Item).
@@ -130,7 +130,7 @@ func (p *Plan) fixProgram() error {
 // finds in which variable.
 func (p *Plan) checkPinned() error {
 	for _, use := range p.Uses {
-		if p.Pinned && len(p.Uses) > 1 && p.Grant(use).Env == "" && !use.AsMount && !use.ByLabel {
+		if p.Pinned && len(p.Uses) > 1 && p.Grant(use).Env == "" && !use.AsMount && !use.ByLabel && use.Env != "" {
 			return notTogether("in a pinned run with several secrets every grant must set env, and %q does not", use.Grant)
 		}
 	}

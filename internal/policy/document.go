@@ -70,6 +70,7 @@ type grantKeys struct {
 	Pids        *int              `toml:"pids"`
 	Scratch     string            `toml:"scratch"`
 	rule.Keys
+	ProtocolKeys
 }
 
 // moment is a TOML date, a time, or a string that holds either. The library

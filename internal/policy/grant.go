@@ -56,12 +56,14 @@ func (c *compiler) grant(name string, keys grantKeys) {
 	}
 	c.target(key, g, keys)
 	c.delivery(key, g, keys)
-	c.commands(key, g, keys)
+	params := c.commands(key, g, keys)
 	c.environment(key, g, keys)
 	c.workspace(key, g, keys)
 	c.limits(key, g, keys)
 	c.reach(key, g, keys)
+	c.protocol(key, g, keys, params)
 	c.adviseReach(key, g)
+	c.adviseParams(key, g, params)
 	g.Fingerprint = fingerprint([]string{fingerprint(keys), fingerprint(c.doc.Agent[agent.Name]), c.networkOf(g)})
 	c.advise(key, g)
 
@@ -103,7 +105,7 @@ func (c *compiler) delivery(key Key, g *Grant, keys grantKeys) {
 	}
 }
 
-func (c *compiler) commands(key Key, g *Grant, keys grantKeys) {
+func (c *compiler) commands(key Key, g *Grant, keys grantKeys) pattern.Params {
 	if len(keys.Commands) == 0 && (g.Level == Pinned || c.has(key.With("commands"))) {
 		c.fail(key.With("commands"), "want at least one command")
 	}
@@ -112,23 +114,27 @@ func (c *compiler) commands(key Key, g *Grant, keys grantKeys) {
 	for name, expr := range keys.Params {
 		if err := params.Add(name, expr); err != nil {
 			c.fail(key.With("params", name), "%v", err)
-			return
+			return nil
 		}
 	}
 	for i, words := range keys.Commands {
 		if len(words) == 0 || !filepath.IsAbs(words[0]) || filepath.Clean(words[0]) != words[0] || strings.ContainsAny(words[0], "{\x00") {
 			c.fail(key.With("commands"), "command %d must start with a program's absolute path, with no parameter in it", i+1)
-			return
+			return nil
 		}
 		args, err := pattern.Compile(words[1:], params)
 		if err != nil {
 			c.fail(key.With("commands"), "command %d: %v", i+1, err)
-			return
+			return nil
 		}
 		g.Commands = append(g.Commands, Command{words, args})
 	}
+	return params
+}
+
+func (c *compiler) adviseParams(key Key, g *Grant, params pattern.Params) {
 	for name := range params {
-		if !slices.ContainsFunc(g.Commands, func(command Command) bool { return command.args.Uses(name) }) {
+		if !slices.ContainsFunc(g.Commands, func(command Command) bool { return command.args.Uses(name) }) && (g.SSH == nil || !g.SSH.Uses(name)) {
 			c.warn(key.With("params", name), "none of commands uses it")
 		}
 	}
@@ -205,6 +211,14 @@ var interpreters = []string{
 	"awk", "gawk", "mawk", "sed",
 }
 
+// interpreter returns the name of the program at path if it is one, or "".
+func interpreter(path string) string {
+	if program := filepath.Base(path); slices.Contains(interpreters, strings.TrimRight(program, "0123456789.")) {
+		return program
+	}
+	return ""
+}
+
 // advise warns of what is allowed but easy to overrate.
 func (c *compiler) advise(key Key, g *Grant) {
 	if g.Level == Open {
@@ -214,7 +228,7 @@ func (c *compiler) advise(key Key, g *Grant) {
 		return
 	}
 	for _, command := range g.Commands {
-		if program := filepath.Base(command.Words[0]); slices.Contains(interpreters, strings.TrimRight(program, "0123456789.")) {
+		if program := interpreter(command.Words[0]); program != "" {
 			c.warn(key.With("commands"), "%s is a shell or interpreter: the grant is as good as open if a parameter, stdin or a file can become code", program)
 			break
 		}

@@ -149,6 +149,7 @@ type Grant struct {
 	Timeout     time.Duration
 	Confinement
 	Reach
+	Protocol
 	// Fingerprint changes with anything that bears on a run in progress, and
 	// such a change ends the run.
 	Fingerprint string

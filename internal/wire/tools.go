@@ -205,6 +205,9 @@ type Grant struct {
 	Deny           []string          `json:"deny,omitempty"`
 	Public         []string          `json:"public,omitempty"`
 	Connect        []string          `json:"connect,omitempty"`
+	SSH            *SSH              `json:"ssh,omitempty"`
+	AWS            *AWS              `json:"aws,omitempty"`
+	Postgres       *Postgres         `json:"postgres,omitempty"`
 	Headers        []string          `json:"headers,omitempty"` // where the stand-in is swapped
 	Query          []string          `json:"query,omitempty"`
 	Workspace      string            `json:"workspace"`

@@ -10,7 +10,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -33,12 +32,11 @@ const (
 
 // A Broker serves one aws grant for one run.
 type Broker struct {
-	rules            *Rules
-	host             broker.Host
-	sessionName      string
-	keyID, secretKey string // the stand-ins
-	now              func() time.Time
-	large            chan struct{}
+	rules       *Rules
+	host        broker.Host
+	sessionName string
+	now         func() time.Time
+	large       chan struct{}
 
 	mu      sync.Mutex
 	current *identity
@@ -53,17 +51,16 @@ func New(rules *Rules, agent string, host broker.Host) (*Broker, error) {
 	if broker.Only(agent, "._-") {
 		b.sessionName = fmt.Sprintf("%.64s", b.sessionName+"-"+agent)
 	}
-	b.keyID, b.secretKey = "STANDIN"+rand.Text(), rand.Text()
 	return b, nil
 }
 
-// Setup implements broker.Broker.
+// Setup gives the one stand-in as both keys, so that {standin} can be either.
 func (b *Broker) Setup() broker.Setup {
 	return broker.Setup{
 		Destinations: b.rules.Destinations(),
 		Env: map[string]string{
-			"AWS_ACCESS_KEY_ID":          b.keyID,
-			"AWS_SECRET_ACCESS_KEY":      b.secretKey,
+			"AWS_ACCESS_KEY_ID":          b.host.StandIn,
+			"AWS_SECRET_ACCESS_KEY":      b.host.StandIn,
 			"AWS_REGION":                 b.rules.Region,
 			"AWS_DEFAULT_REGION":         b.rules.Region,
 			"AWS_STS_REGIONAL_ENDPOINTS": "regional",
@@ -143,7 +140,7 @@ func (x *exchange) admit() (out *http.Request, payloadHash string, err error) {
 	if req.Method == http.MethodTrace || req.Method == http.MethodConnect || req.Header["Upgrade"] != nil {
 		return nil, "", errors.New("TRACE, CONNECT and upgrades are never allowed")
 	}
-	if x.claim.keyID != x.Broker.keyID {
+	if x.keyID != x.host.StandIn {
 		return nil, "", errStandIn
 	}
 	if err := x.rules.checkScope(x.scope); err != nil {
@@ -181,7 +178,7 @@ func (x *exchange) admit() (out *http.Request, payloadHash string, err error) {
 	if x.operation, err = operation(req, x.service, body); err != nil {
 		return nil, "", err
 	}
-	if !x.verify(req, payloadHash, x.secretKey) {
+	if !x.verify(req, payloadHash, x.host.StandIn) {
 		return nil, "", errStandIn
 	}
 	dropHopHeaders(out.Header)

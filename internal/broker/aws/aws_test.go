@@ -330,7 +330,7 @@ func TestCompile(t *testing.T) {
 		{Config{Region: region}, "services:"},
 		{Config{Region: region, Services: []string{"ec2", "s3:GetObject"}}, "services: entry 2"},
 		{Config{Region: region, Services: []string{"s3express"}}, "directory buckets"},
-		{Config{Region: region, Services: ec2, SessionPolicy: "{}"}, "need role_arn"},
+		{Config{Region: region, Services: ec2, SessionPolicy: "{}"}, "role_arn: session_policy"},
 		{Config{Region: region, Services: ec2, RoleARN: "report"}, "role_arn:"},
 		{Config{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: "policy.json"}, "session_policy:"},
 		{Config{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: " "}, "session_policy:"},

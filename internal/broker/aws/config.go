@@ -55,7 +55,7 @@ func (c Config) Compile() (*Rules, error) {
 		}
 	}
 	if c.RoleARN == "" && c.SessionPolicy+c.ExternalID != "" {
-		return nil, errors.New("session_policy and external_id need role_arn")
+		return nil, errors.New("role_arn: session_policy and external_id need it")
 	}
 	if c.RoleARN != "" && (!strings.HasPrefix(c.RoleARN, "arn:") || !strings.Contains(c.RoleARN, ":role/") || !broker.Only(c.RoleARN, ":/+=,.@_-")) {
 		return nil, errors.New(`role_arn: want "arn:aws:iam::ACCOUNT:role/NAME"`)

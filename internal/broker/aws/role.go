@@ -37,7 +37,7 @@ func (b *Broker) identity(ctx context.Context) (*identity, error) {
 	if b.current != nil && (b.rules.RoleARN == "" || b.now().Add(refreshAhead).Before(b.current.Expires)) {
 		return b.current, nil
 	}
-	field := func(name string) string { return strings.TrimSpace(string(b.host.Fields[name].Reveal())) }
+	field := func(name string) string { return strings.TrimSpace(string(b.host.Fields[name].TrimLine().Reveal())) }
 	item := aws.Credentials{AccessKeyID: field("key_id"), SecretAccessKey: field("key_secret"), SessionToken: field("session_token")}
 	id := &identity{item, maskerOf(item)}
 	if b.rules.RoleARN != "" {

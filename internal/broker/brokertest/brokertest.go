@@ -230,7 +230,7 @@ type Keeper struct {
 // address on loopback, and trusts ca there.
 func NewKeeper(t testing.TB, upstream string, ca *CA, fields map[string]string) *Keeper {
 	k := &Keeper{SandboxCA: NewCA(t)}
-	k.Fields = secret.Fields{}
+	k.Fields, k.StandIn = secret.Fields{}, "standin_"+rand.Text()
 	for name, value := range fields {
 		k.Fields[name] = secret.New([]byte(value))
 	}

@@ -5,7 +5,6 @@ package postgres
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/subtle"
 	"crypto/tls"
 	"errors"
@@ -43,8 +42,8 @@ type Config struct {
 
 // Rules are a checked Config.
 type Rules struct {
+	Config
 	dest, name, port string
-	databases        []string
 }
 
 // Compile checks c.
@@ -62,7 +61,7 @@ func (c Config) Compile() (*Rules, error) {
 		}
 	}
 	name, port, _ := net.SplitHostPort(dest)
-	return &Rules{dest, name, port, c.Databases}, nil
+	return &Rules{c, dest, name, port}, nil
 }
 
 // Destinations returns the server's host:port.
@@ -71,9 +70,8 @@ func (r *Rules) Destinations() []string { return []string{r.dest} }
 // A Broker serves one postgres grant for one run.
 type Broker struct {
 	*Rules
-	host    broker.Host
-	user    string
-	standIn string
+	host broker.Host
+	user string
 
 	mu       sync.Mutex
 	sessions map[string]*pgconn.PgConn // by the cancellation key that the client was given
@@ -81,11 +79,11 @@ type Broker struct {
 
 // New returns a broker for a login item.
 func New(rules *Rules, host broker.Host) (*Broker, error) {
-	user := strings.TrimSpace(string(host.Fields["username"].Reveal()))
+	user := string(host.Fields["username"].TrimLine().Reveal())
 	if user == "" || strings.ContainsFunc(user, unicode.IsControl) || len(host.Fields["password"].Reveal()) == 0 {
 		return nil, errors.New("a postgres grant needs an item with the fields username and password")
 	}
-	return &Broker{Rules: rules, host: host, user: user, standIn: rand.Text(), sessions: map[string]*pgconn.PgConn{}}, nil
+	return &Broker{Rules: rules, host: host, user: user, sessions: map[string]*pgconn.PgConn{}}, nil
 }
 
 // Setup makes a bare "psql" open the first listed database.
@@ -95,9 +93,9 @@ func (b *Broker) Setup() broker.Setup {
 		Env: map[string]string{
 			"PGHOST":     b.name,
 			"PGPORT":     b.port,
-			"PGDATABASE": b.databases[0],
+			"PGDATABASE": b.Databases[0],
 			"PGUSER":     b.user,
-			"PGPASSWORD": b.standIn,
+			"PGPASSWORD": b.host.StandIn,
 			// This leg never leaves the host, and with "prefer" libpq would try
 			// every refused login twice. A client that asks for TLS still gets it.
 			"PGSSLMODE":     "disable",
@@ -156,8 +154,8 @@ func (b *Broker) open(ctx context.Context, client net.Conn, backend *pgproto3.Ba
 	case err != nil:
 	case user != b.user:
 		err = fmt.Errorf("the grant logs in only as %q", b.user)
-	case !slices.Contains(b.databases, database):
-		err = fmt.Errorf("the grant does not list this database, only %s", strings.Join(b.databases, ", "))
+	case !slices.Contains(b.Databases, database):
+		err = fmt.Errorf("the grant does not list this database, only %s", strings.Join(b.Databases, ", "))
 	}
 	if err != nil {
 		refuse(codeRefused, err)
@@ -178,7 +176,7 @@ func (b *Broker) open(ctx context.Context, client net.Conn, backend *pgproto3.Ba
 	if !ok {
 		return
 	}
-	if subtle.ConstantTimeCompare([]byte(password.Password), []byte(b.standIn)) != 1 {
+	if subtle.ConstantTimeCompare([]byte(password.Password), []byte(b.host.StandIn)) != 1 {
 		refuse(codePassword, errors.New("the password is not this run's stand-in, which is in PGPASSWORD"))
 		return
 	}

@@ -37,7 +37,7 @@ func (b *Broker) login(ctx context.Context, database string, settings map[string
 	if err != nil {
 		return nil, nil, errors.New("the daemon's environment has a PG variable that cannot be used")
 	}
-	config.User, config.Password = b.user, string(b.host.Fields["password"].Reveal())
+	config.User, config.Password = b.user, string(b.host.Fields["password"].TrimLine().Reveal())
 	config.Database, config.RuntimeParams = database, settings
 	if config.TLSConfig = b.host.TLS(b.name); config.TLSConfig == nil {
 		return nil, nil, errors.New("no TLS settings") // nil would mean plain text

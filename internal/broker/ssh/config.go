@@ -19,6 +19,7 @@ type Config struct {
 
 // Rules are a checked Config.
 type Rules struct {
+	Config
 	accounts []account
 	commands []*pattern.Pattern // none: any command, a shell and subsystems
 }
@@ -27,7 +28,7 @@ type account struct{ user, dest string }
 
 // Compile checks c. Its commands may use params.
 func (c Config) Compile(params pattern.Params) (*Rules, error) {
-	var r Rules
+	r := Rules{Config: c}
 	if len(c.Hosts) == 0 {
 		return nil, errors.New(`hosts: want at least one "user@host:port"`)
 	}

@@ -70,7 +70,7 @@ func (b *Broker) authMethods() ([]ssh.AuthMethod, error) {
 		signer, err := b.signer()
 		return []ssh.AuthMethod{ssh.PublicKeys(signer)}, err
 	}
-	password, asked := string(b.host.Fields["password"].Reveal()), false
+	password, asked := string(b.host.Fields["password"].TrimLine().Reveal()), false
 	// Hosts that use PAM ask this way. A later question is for something else,
 	// such as a second factor or a new password.
 	answer := func(_, _ string, questions []string, echo []bool) ([]string, error) {
@@ -90,7 +90,7 @@ func parseSigner(fields secret.Fields) (ssh.Signer, error) {
 	key := bytes.TrimSpace(bytes.TrimPrefix(fields["private_key"].Reveal(), []byte(byteOrderMark)))
 	signer, err := ssh.ParsePrivateKey(key)
 	if _, ok := errors.AsType[*ssh.PassphraseMissingError](err); ok {
-		passphrase := bytes.TrimRight(fields["passphrase"].Reveal(), "\r\n")
+		passphrase := fields["passphrase"].TrimLine().Reveal()
 		if len(passphrase) == 0 {
 			return nil, errors.New("the item's private_key is encrypted, and it has no passphrase")
 		}
