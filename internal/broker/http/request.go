@@ -152,7 +152,7 @@ func (s *session) rewrite(out *http.Request, p plan) {
 }
 
 // reply answers in the keeper's own name, in the form that the client will show:
-// git prints only plain text, while gh and npm look for a field of JSON.
+// git prints only plain text, while gh, npm and kubectl each look in JSON.
 func reply(w http.ResponseWriter, r *http.Request, status int, text string) {
 	text = "abadge-sandbox " + text
 	// The request's body may be unread, or half sent.
@@ -163,5 +163,7 @@ func reply(w http.ResponseWriter, r *http.Request, status int, text string) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(map[string]string{"message": text, "error": text})
+	_ = json.NewEncoder(w).Encode(map[string]string{
+		"message": text, "error": text, "kind": "Status", "apiVersion": "v1", "status": "Failure",
+	})
 }
