@@ -130,9 +130,12 @@ func (k *Keeper) execute(r *run, command ns.Command, stdin []byte, release func(
 	unwatch()
 	outcome := r.result()
 	outcome.Status, outcome.DurationMs = wire.Exited, time.Since(began).Milliseconds()
-	if err != nil {
+	why, wasStopped := errors.AsType[stopped](context.Cause(r.ctx))
+	if err == nil && wasStopped && (exit.Code != 0 || wire.RunStatus(why) == wire.Revoked) {
+		// Stopping a run cuts its connections, which can end the command before the kill does.
+		outcome.Status = wire.RunStatus(why)
+	} else if err != nil {
 		exit = ns.Exit{Code: 128 + 9}
-		why, wasStopped := errors.AsType[stopped](context.Cause(r.ctx))
 		if r.sandbox.Kill() != nil || k.ctx.Err() != nil || !wasStopped && !startedForSure {
 			outcome.Status = wire.Unknown
 		} else if wasStopped {
