@@ -29,6 +29,9 @@ type Protocol struct {
 
 func (c *compiler) protocol(key Key, g *Grant, keys grantKeys, params pattern.Params) {
 	names := slices.DeleteFunc([]string{"ssh", "aws", "postgres"}, func(name string) bool { return !c.has(key.With(name)) })
+	if keys.ClientCert != "" && len(keys.HTTP) == 0 && keys.AWS == nil && keys.Postgres == nil {
+		c.fail(key.With("client_cert"), "needs an http rule, aws or postgres to say where it is presented")
+	}
 	if len(names) == 0 {
 		return
 	}

@@ -96,9 +96,6 @@ func (k *Keys) Check(brokered bool) *Problem {
 			}
 		}
 	}
-	if k.ClientCert != "" && len(k.HTTP) == 0 {
-		return &Problem{"client_cert", "needs an http rule to say where it is presented"}
-	}
 	return k.checkSwap(brokered)
 }
 

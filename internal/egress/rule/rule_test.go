@@ -136,7 +136,6 @@ func TestCheck(t *testing.T) {
 		api + "headers = ['A: b']":                                 "headers",
 		api + "query = ['']":                                       "query",
 		"query = ['key']":                                          "query",
-		"client_cert = 'cert'":                                     "client_cert",
 	} {
 		got := ""
 		if p := keys(t, text).Check(true); p != nil {
