@@ -292,7 +292,7 @@ func TestRevocation(t *testing.T) {
 	r := start(t, Config{Services: []string{"lambda"}})
 	done := make(chan brokertest.Result)
 	go func() { done <- r.call("lambda", "POST "+at("lambda")+"/hang", "") }()
-	brokertest.Eventually(t, "the request has arrived", func() bool { return len(r.server.Calls()) == 1 })
+	brokertest.Eventually(t, "the request has arrived", r.server.Hanging)
 	r.revoke()
 	if got := <-done; got.Status == http.StatusOK {
 		t.Errorf("got %v", got)

@@ -22,6 +22,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -34,6 +35,7 @@ const RoleARN = "arn:aws:iam::123456789012:role/report"
 type AWS struct {
 	Addr, KeyID, Secret string
 
+	hanging atomic.Int32
 	mu      sync.Mutex
 	keys    map[string]awsKey
 	calls   []string
@@ -60,6 +62,9 @@ func (a *AWS) Calls() []string {
 	return slices.Clone(a.calls)
 }
 
+// Hanging reports whether a client waits at a path that ends in /hang, which never answers.
+func (a *AWS) Hanging() bool { return a.hanging.Load() > 0 }
+
 // Credentials returns every key id, secret and token that the server accepts.
 func (a *AWS) Credentials() (all []string) {
 	a.mu.Lock()
@@ -75,8 +80,9 @@ func (a *AWS) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		return
 	}
-	if r.URL.Path == "/hang" {
-		a.record("hang")
+	if path.Base(r.URL.Path) == "hang" {
+		a.hanging.Add(1)
+		defer a.hanging.Add(-1)
 		<-r.Context().Done()
 		return
 	}

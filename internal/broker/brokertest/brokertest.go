@@ -194,6 +194,15 @@ func (ca *CA) Issue(host string) (*tls.Certificate, error) {
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: ca.key}, err
 }
 
+// IssuePEM returns a certificate for name, and its key.
+func (ca *CA) IssuePEM(t testing.TB, name string) (cert, key string) {
+	issued, err := ca.Issue(name)
+	Check(t, err)
+	der, err := x509.MarshalPKCS8PrivateKey(issued.PrivateKey)
+	Check(t, err)
+	return encode("CERTIFICATE", issued.Certificate[0]), encode("PRIVATE KEY", der)
+}
+
 // Server returns settings that answer to whichever name a client asks for.
 func (ca *CA) Server() *tls.Config {
 	return &tls.Config{GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {

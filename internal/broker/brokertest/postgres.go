@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"fmt"
 	"io"
 	"net"
@@ -21,7 +20,8 @@ import (
 
 // A Postgres is a real server. The roles ops and other share a password, and
 // may open the databases app, reports and payroll, over TLS only. Asked for the
-// database by_password, by_trust or (as legacy) by_md5, it uses that weaker method.
+// database by_password, by_trust or (as legacy) by_md5, it uses that weaker method;
+// for by_cert it also wants a client certificate.
 type Postgres struct {
 	Addr     string
 	Password string
@@ -32,22 +32,21 @@ type Postgres struct {
 func StartPostgres(t testing.TB, ca *CA, host string) *Postgres {
 	bin := filepath.Dir(Need(t, "/usr/lib/postgresql/*/bin/initdb", "postgresql"))
 	p := &Postgres{Password: "pw '" + rand.Text(), dir: Dir(t)}
-	cert, err := ca.Issue(host)
-	Check(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(cert.PrivateKey)
-	Check(t, err)
+	cert, key := ca.IssuePEM(t, host)
 	files := []string{
 		p.dir,
-		Write(t, p.dir+"/cert.pem", encode("CERTIFICATE", cert.Certificate[0])),
-		Write(t, p.dir+"/key.pem", encode("PRIVATE KEY", key)),
+		Write(t, p.dir+"/cert.pem", cert),
+		Write(t, p.dir+"/key.pem", key),
 		Write(t, p.dir+"/hba.conf", `
 			local all all trust
 			hostssl by_password ops 127.0.0.1/32 password
 			hostssl by_md5 legacy 127.0.0.1/32 md5
 			hostssl by_trust ops 127.0.0.1/32 trust
+			hostssl by_cert ops 127.0.0.1/32 scram-sha-256 clientcert=verify-ca
 			hostssl all all 127.0.0.1/32 scram-sha-256
 			hostssl replication all 127.0.0.1/32 scram-sha-256
 		`),
+		Write(t, p.dir+"/ca.pem", Read(t, ca.File)),
 	}
 	process := &syscall.SysProcAttr{}
 	if os.Geteuid() == 0 { // which the server refuses to run as
@@ -69,7 +68,7 @@ func StartPostgres(t testing.TB, ca *CA, host string) *Postgres {
 		p.Addr = l.Addr().String()
 		l.Close()
 		server := exec.Command(bin+"/postgres", "-D", "data", "-h", "127.0.0.1", "-p", Port(p.Addr), "-k", p.dir, "-F", "-l",
-			"--ssl_cert_file="+files[1], "--ssl_key_file="+files[2], "--hba_file="+files[3], "--shared_buffers=16MB")
+			"--ssl_cert_file="+files[1], "--ssl_key_file="+files[2], "--hba_file="+files[3], "--ssl_ca_file="+files[4], "--shared_buffers=16MB")
 		var log strings.Builder
 		server.Dir, server.SysProcAttr, server.Stderr = p.dir, process, &log
 		Check(t, server.Start())
