@@ -16,6 +16,7 @@ import (
 var samples = map[string]string{
 	"repo": "acme/app", "project": "acme/team/app", "url": "https://api.test/v1", "package": "@acme/lib",
 	"registry": "https://npm.test", "index": "https://py.test:8443/simple/", "server": "https://192.0.2.1:6443",
+	"host": "db.test:5432", "user": "ops", "database": "app", "region": "eu-west-1", "role_arn": "arn:aws:iam::123456789012:role/report",
 }
 
 func compile(t *testing.T, p Preset, subject Subject) *policy.Policy {
@@ -63,7 +64,8 @@ func TestEveryPresetIsBrokeredAndValid(t *testing.T) {
 		if len(g.Rules.HTTP) > 0 && len(g.Rules.Deny) == 0 {
 			t.Errorf("%s denies nothing", name)
 		}
-		if warned := compiled.Warnings.Error(); (name == "github-pr") != strings.Contains(warned, "GraphQL") || len(compiled.Warnings) > strings.Count(warned, "GraphQL") {
+		want := map[string][]string{"github-pr": {"GraphQL"}, "ssh": {"with no commands"}}[name]
+		if warned := compiled.Warnings.Error(); len(compiled.Warnings) != len(want) || !strings.Contains(warned, strings.Join(want, "")) {
 			t.Errorf("%s warns: %s", name, warned)
 		}
 	}

@@ -18,7 +18,7 @@ func TestBrokerSSH(t *testing.T) {
 		known := h.publicFile("known_hosts", server.KnownHosts(t, "web.test", port))
 		h.addFields("ssh_key", map[string]string{"private_key": server.Key})
 		h.setPolicy(webHosts)
-		h.addPreset("ssh", "host=agent-2501@web.test:"+port, "known_hosts="+known)
+		h.addPreset("ssh", "user=agent-2501", "host=web.test:"+port, "known_hosts="+known)
 		h.start()
 		c := h.connect()
 
