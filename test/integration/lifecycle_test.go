@@ -43,7 +43,9 @@ func (c *client) together(n int, arguments args) map[wire.Code]int {
 }
 
 func TestRevocationEndsRunsMountsAndOutput(t *testing.T) {
-	soon := func() string { return effectGrant + "expires = " + time.Now().Add(300*time.Millisecond).Format(time.RFC3339Nano) }
+	soon := func() string {
+		return effectGrant + "expires = " + time.Now().Add(300*time.Millisecond).Format(time.RFC3339Nano)
+	}
 	for name, c := range map[string]struct {
 		revoke func(h *host)
 		code   wire.Code

@@ -14,7 +14,9 @@ import (
 	"abadge-sandbox/internal/wire"
 )
 
-func command(argv ...string) args { return args{"itemId": "token", "command": argv[0], "args": argv[1:]} }
+func command(argv ...string) args {
+	return args{"itemId": "token", "command": argv[0], "args": argv[1:]}
+}
 
 // pinnedScript is a pinned grant on "token" whose one command is script.
 func pinnedScript(name, script string, keys ...string) string {
@@ -208,7 +210,7 @@ func TestKeep(t *testing.T) {
 				t.Errorf("the agent has %q, want %q", got, want)
 			}
 		}
-		keep(1, "touch failed.out")
+		keep(1, "touch failed.out; exit 1")
 		for _, script := range []string{
 			`touch fine.out; echo "key=$ABADGE_SECRET" >leak.out`, `echo $ABADGE_SECRET | base64 >leak.out`, `touch $ABADGE_SECRET.out`,
 		} {

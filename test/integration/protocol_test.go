@@ -87,8 +87,10 @@ func TestEveryCallIsAnsweredAfterEOF(t *testing.T) {
 		front.Stdin = strings.NewReader(strings.TrimSpace(input))
 		answered := 0
 		for line := range strings.Lines(h.execute(front).ok()) {
-			if r := decode[response](t, line); *r.ID > 0 && *r.Result.StructuredContent.ExitCode == *r.ID {
+			if id := *decode[response](t, line).ID; strings.Contains(line, fmt.Sprintf(`"exitCode":%d,`, id)) {
 				answered++
+			} else if id != 0 {
+				t.Errorf("reply: %s", line)
 			}
 		}
 		if answered != 8 || h.status().Load.Runs != 0 {
