@@ -172,6 +172,10 @@ func (k *Keeper) credential(l *livePlugin) plugin.Fetch {
 		fields, err := k.fetch(l.ownCall(ctx), l.item)
 		if err != nil {
 			return nil, k.public(err)
+		} else if !k.newReview().pluginStands(l) {
+			// What was read may be meant for the plugin's new address.
+			fields.Wipe()
+			return nil, errChanged()
 		}
 		if g := l.policy.Under; g != nil && g.ClientCert != (item.Ref{}) && g.ClientCert != g.Target {
 			return k.withClientCert(l.ownCall(ctx), g.ClientCert, fields)

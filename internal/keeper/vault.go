@@ -33,34 +33,40 @@ type liveVault struct {
 	suspect     bool // the last sweep found the table changed
 }
 
-// vaultReader returns the policy as it is now, and the reader for it.
+// vaultReader returns the policy as it is now, and the reader for it, if any.
+// Only the sweeper acts on a missing table: the file may be in mid-save, and a
+// log-in may not be repeatable.
 func (k *Keeper) vaultReader() (*policy.Policy, *source.Vault, *rate.Limiter) {
 	v := &k.vault
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	p, _ := k.livePolicy()
-	if v.fingerprint == vaultFingerprint(p) {
-		return p, v.reader, v.listings
+	if p.Vault == nil {
+		return p, nil, nil
 	}
-	v.close()
-	if table := p.Vault; table != nil {
-		credential := func() ([]byte, error) {
-			if table.Credential == "" {
-				return []byte(os.Getenv(table.JWT.Env)), nil
-			}
-			// The launcher opens what its policy names now, which may be meant for another address.
-			value, err := k.readSource(table.Credential)
-			if now, _ := k.livePolicy(); vaultFingerprint(now) != table.Fingerprint {
-				return nil, errChanged()
-			} else if err != nil {
-				k.log.Warn("cannot read the credential for Vault", "error", err)
-			}
-			return value.Reveal(), err
-		}
-		v.reader = source.Open(table.Settings, source.Host{Credential: credential, Transport: k.transport(table.CA)})
-		v.fingerprint, v.listings = table.Fingerprint, rate.NewLimiter(1, 60)
+	if v.fingerprint != p.Vault.Fingerprint {
+		v.close()
+		v.reader = source.Open(p.Vault.Settings, source.Host{Credential: k.vaultCredential(p.Vault), Transport: k.transport(p.Vault.CA)})
+		v.fingerprint, v.listings = p.Vault.Fingerprint, rate.NewLimiter(1, 60)
 	}
 	return p, v.reader, v.listings
+}
+
+func (k *Keeper) vaultCredential(table *policy.Vault) func() ([]byte, error) {
+	warn := rate.Sometimes{Interval: time.Minute}
+	return func() ([]byte, error) {
+		if table.Credential == "" {
+			return []byte(os.Getenv(table.JWT.Env)), nil
+		}
+		value, err := k.readSource(table.Credential)
+		// The launcher opens what the policy names now, which may be meant for another address.
+		if now, _ := k.livePolicy(); vaultFingerprint(now) != table.Fingerprint {
+			return nil, errChanged()
+		} else if err != nil {
+			warn.Do(func() { k.log.Warn("cannot read the credential for Vault", "error", err) })
+		}
+		return value.Reveal(), err
+	}
 }
 
 func vaultFingerprint(p *policy.Policy) string {
@@ -94,7 +100,9 @@ func (k *Keeper) sweepVault(p *policy.Policy) bool {
 	v.mu.Lock()
 	changed := v.fingerprint != vaultFingerprint(p)
 	twice := changed && v.suspect
-	v.suspect = changed
+	if v.suspect = changed; twice && p.Vault == nil {
+		v.close()
+	}
 	v.mu.Unlock()
 	if twice {
 		k.vaultReader()

@@ -66,7 +66,9 @@ func (c *Client) handshake(t *token, version string) (*session, error) {
 	disarm := context.AfterFunc(ctx, s.close)
 	x := &exchange{token: t}
 	upstream := client.NewClient(s.transport)
-	if err = upstream.Start(c.life); err == nil {
+	// Not upstream.Start: its handler would start a goroutine for each request
+	// that a server sends. With none, they are declined one at a time.
+	if err = s.transport.Start(c.life); err == nil {
 		ctx := context.WithValue(ctx, exchangeKey{}, x)
 		hello := mcp.InitializeRequest{Params: mcp.InitializeParams{ProtocolVersion: version, ClientInfo: clientInfo()}}
 		_, err = upstream.Initialize(ctx, hello)

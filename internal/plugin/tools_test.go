@@ -11,11 +11,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/mark3labs/mcp-go/client/transport"
 	"github.com/modelcontextprotocol/go-sdk/jsonrpc"
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"pgregory.net/rapid"
 
+	"abadge-sandbox/internal/mask"
 	"abadge-sandbox/internal/plugin/plugintest"
+	"abadge-sandbox/internal/secret"
 )
 
 func TestChangedSchemaRefusesTheCall(t *testing.T) {
@@ -134,6 +137,21 @@ func TestResultsAreMaskedAndBounded(t *testing.T) {
 	leaky.StructuredContent = json.RawMessage(`{"pin":31415926535}`)
 	equal(t, "a former value and a number", returns(leaky, nil),
 		`{"content":[{"type":"text","text":"sent `+stars+`"}],"structuredContent":{"pin":"***********"}}`)
+}
+
+// Whatever an upstream sends, what is passed on is valid JSON without the value.
+func FuzzUpstream(f *testing.F) {
+	f.Add(`{"content":[{"type":"text","text":"` + firstToken + `"}],"structuredContent":{"a":[1,null]}}`)
+	f.Add(`{"name":"t","description":"\u0074` + firstToken[1:] + `","inputSchema":{"type":"object"}}`)
+	masker := mask.New(secret.New([]byte(firstToken)))
+	f.Fuzz(func(t *testing.T, text string) {
+		var offer Offer
+		offer.add("p", "t", json.RawMessage(text), masker)
+		result, _ := readResult(&transport.JSONRPCResponse{Result: json.RawMessage(text)}, masker)
+		if passed, err := json.Marshal([]any{offer, result}); err != nil || masker.Contains(passed) {
+			t.Errorf("passed on %s: %v", passed, err)
+		}
+	})
 }
 
 func TestNames(t *testing.T) {

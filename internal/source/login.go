@@ -15,8 +15,10 @@ import (
 	"abadge-sandbox/internal/secret"
 )
 
-// retryPause is the wait before the background loop tries again after an outage.
+// retryPause is the wait before a failed renewal is tried again.
 const retryPause = 5 * time.Second
+
+var errLogin = errors.New("the log-in to Vault was refused; check the role, its mount and the credential")
 
 // login is the token in use and where it came from.
 type login struct {
@@ -37,6 +39,9 @@ type lease struct {
 
 // token returns a token for the credential as it is now, logging in if needed.
 func (v *Vault) token(ctx context.Context) (secret.Value, error) {
+	if err := ctx.Err(); err != nil {
+		return secret.Value{}, outage(err)
+	}
 	select {
 	case v.login.turn <- struct{}{}:
 	case <-ctx.Done():
@@ -67,13 +72,18 @@ func (v *Vault) refresh() error {
 		return errors.New("the Vault settings have changed")
 	}
 	credential, err := v.credential()
+	if err != nil {
+		// The token stays, unused, in case the same credential is being saved again.
+		v.Forget()
+		return err
+	}
 	if sum := sha256.Sum256(credential); sum != v.login.credential {
 		// It may be another account's, so nothing of the old one's carries over.
 		v.login.credential, v.login.token = sum, secret.Value{}
 		v.Forget()
 	}
-	if err != nil || v.login.token.Reveal() != nil {
-		return err
+	if v.login.token.Reveal() != nil {
+		return nil
 	}
 	if v.settings.TokenFile == "" {
 		if credential, err = v.exchange(credential); err != nil {
@@ -120,7 +130,7 @@ func (v *Vault) exchange(credential []byte) ([]byte, error) {
 	}
 	if err != nil || l.Auth.Token == "" {
 		v.Forget()
-		return nil, errors.New("the log-in to Vault was refused; check the role, its mount and the credential")
+		return nil, errLogin
 	}
 	return []byte(l.Auth.Token), nil
 }
@@ -154,13 +164,15 @@ func (v *Vault) keepRenewed() {
 	for v.life.Err() == nil {
 		var again <-chan time.Time
 		switch ttl, err := v.renew(); {
-		case errors.Is(err, errOutage):
+		case errors.Is(err, errLogin):
+			// Repeating it would have Vault lock the role out. The next use tries again.
+		case errors.Is(err, ErrForbidden), errors.Is(err, statusError(http.StatusBadRequest)):
+			// This token is dead, or of a kind that cannot be renewed.
+		case err != nil:
 			again = time.After(retryPause)
 		case ttl > 0:
 			again = time.After(ttl / 2)
 		}
-		// Anything else waits for a new token: this one cannot be renewed, or the
-		// log-in was refused, and repeating that would have Vault lock the role out.
 		select {
 		case <-again:
 		case <-v.login.changed:

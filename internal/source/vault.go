@@ -40,6 +40,10 @@ var (
 	errOutage = errors.New("cannot read from Vault")
 )
 
+type statusError int
+
+func (s statusError) Error() string { return fmt.Sprint("the answer from Vault was HTTP ", int(s)) }
+
 // Host is what the keeper lends the reader.
 type Host struct {
 	// Credential returns the token, secret id or JWT. It is called at each use.
@@ -222,7 +226,7 @@ func (v *Vault) do(ctx context.Context, method, endpoint string, token secret.Va
 	case status >= 500:
 		return fmt.Errorf("%w: it answered HTTP %d", errOutage, status)
 	case status != http.StatusOK:
-		return fmt.Errorf("the answer from Vault was HTTP %d", status)
+		return statusError(status)
 	case err != nil:
 		return outage(err)
 	case len(answer) > maxAnswer:

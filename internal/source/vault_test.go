@@ -250,6 +250,9 @@ func TestAppRole(t *testing.T) {
 	for range 3 {
 		r.want("ci/a", "one v1")
 		r.want("elsewhere", ErrForbidden.Error())
+		saved := r.file.Swap(nil)
+		r.want("ci/a", "cannot be read")
+		r.file.Store(saved)
 	}
 	server.Do("PUT", "sys/leases/revoke-prefix/auth/hosts", "")
 	r.want("ci/a", "one v1")
