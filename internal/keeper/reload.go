@@ -98,20 +98,36 @@ func digestOf(s *policyfs.Snapshot) string {
 	return fmt.Sprintf("%.16x", h.Sum(nil))
 }
 
-// changes lists the grants that were added, removed or changed.
+// changes lists the grants, plugins and items that were added, removed or changed.
 func changes(before, after *policy.Policy) string {
 	var list strings.Builder
-	all := maps.Clone(before.Grants)
-	maps.Copy(all, after.Grants)
+	was, is := tables(before), tables(after)
+	all := maps.Clone(was)
+	maps.Copy(all, is)
 	for _, name := range slices.Sorted(maps.Keys(all)) {
-		switch was, is := before.Grants[name], after.Grants[name]; {
-		case was == nil:
+		switch {
+		case was[name] == "":
 			list.WriteString("; added " + name)
-		case is == nil:
+		case is[name] == "":
 			list.WriteString("; removed " + name)
-		case was.Fingerprint != is.Fingerprint || !was.Expires.Equal(is.Expires) || was.MaxUses != is.MaxUses || was.Rate != is.Rate:
+		case was[name] != is[name]:
 			list.WriteString("; changed " + name)
 		}
 	}
 	return list.String()
+}
+
+// tables sums up each table that bears on a call, by its name in the log.
+func tables(p *policy.Policy) map[string]string {
+	sums := map[string]string{}
+	for name, g := range p.Grants {
+		sums[name] = fmt.Sprintln(g.Fingerprint, g.Expires.UTC(), g.MaxUses, g.Rate)
+	}
+	for name, plugin := range p.Plugins {
+		sums["plugin "+name] = fmt.Sprintln(plugin.Fingerprint, plugin.Enabled, plugin.Rate, plugin.Timeout)
+	}
+	for _, it := range p.Items {
+		sums["item "+it.String()] = it.Fingerprint
+	}
+	return sums
 }

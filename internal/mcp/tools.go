@@ -88,7 +88,7 @@ func tools() []tool {
 
 	return []tool{{
 		op: wire.OpListGrants, title: "List what you may do", readOnly: true, in: fields{},
-		description: `Start here. Lists what the operator's policy lets you do right now: each grant with its item or profile, level, variable, commands, destinations and limits, and for one that you cannot use, why.
+		description: `Start here. Lists what the operator's policy lets you do right now: each grant with its item or profile, level, variable, commands, destinations and limits, and for one that you cannot use, why. It does the same for plugins: other MCP servers, whose tools you call as PLUGIN__TOOL.
 
 Levels:
 - brokered: the command gets a stand-in, which is swapped for the real credential on requests to the listed destinations. Use it as if it were the credential.

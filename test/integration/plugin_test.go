@@ -217,6 +217,7 @@ func TestPluginChangesHoldAtTheNextCall(t *testing.T) {
 		}
 	}
 	wantEqual(t, "calls", r.Calls("wait"), 3)
+	wantEqual(t, "the first change on record", strings.HasSuffix(h.audit("--event", "policy.change")[0].Detail, "; changed plugin p"), true)
 }
 
 func (c *client) awaitPlugin(name string) {
