@@ -1,8 +1,6 @@
 package cli
 
 import (
-	"errors"
-	"io/fs"
 	"os"
 
 	"abadge-sandbox/internal/policy"
@@ -14,16 +12,11 @@ func (e examined) checkKnownHosts(g *policy.Grant) policy.Problems {
 		return nil
 	}
 	file, err := os.ReadFile(e.Sources[g.KnownHosts].Path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		err = errors.New("there is no such file")
-	case err != nil: // This command may have given up root; the launcher has not.
-		return nil
-	default:
-		err = g.SSH.CheckKnownHosts(file)
-	}
+	// A missing file has its own warning, and the launcher may read what this command cannot.
 	if err == nil {
-		return nil
+		if err := g.SSH.CheckKnownHosts(file); err != nil {
+			return policy.Problems{e.Problem(policy.Key{"grant", g.Name, "ssh", "known_hosts"}, "%v", err)}
+		}
 	}
-	return policy.Problems{e.Problem(policy.Key{"grant", g.Name, "ssh", "known_hosts"}, "%v", err)}
+	return nil
 }

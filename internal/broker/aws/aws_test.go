@@ -93,6 +93,7 @@ func (r *run) call(service, target, body string, headers ...string) brokertest.R
 	creds := aws.Credentials{AccessKeyID: r.env["AWS_ACCESS_KEY_ID"], SecretAccessKey: r.env["AWS_SECRET_ACCESS_KEY"]}
 	brokertest.Check(r.t, sign(req, creds, scope{region: r.env["AWS_REGION"], service: service}, hash, time.Now()))
 	set(true)
+	req.Body, _ = req.GetBody() // with the chunk signatures as given, which the broker does not read
 	res, err := r.client.Do(req)
 	if err != nil {
 		return brokertest.Result{Output: err.Error()}
@@ -146,6 +147,17 @@ func TestS3(t *testing.T) {
 		aws s3api put-object --bucket bucket --key f --body f --checksum-algorithm CRC32 --debug 2>&1 | grep -c STREAMING-UNSIGNED-PAYLOAD-TRAILER
 		aws s3 cp s3://bucket/f - | cmp - f`).Want(t, 0)
 	r.call("s3", "PUT "+at("bucket.s3")+"/empty", "", hashHeader+": UNSIGNED-PAYLOAD").Want(t, 200)
+}
+
+func TestSignedChunks(t *testing.T) {
+	r := start(t, Config{Services: []string{"s3"}})
+	chunk := func(data string) string {
+		return fmt.Sprintf("%x;chunk-signature=%064d\r\n%s\r\n", len(data), 0, data)
+	}
+	object, data := at("bucket.s3")+"/k", strings.Repeat("0123456789", 7000)
+	r.call("s3", "PUT "+object, chunk(data)+chunk("end")+chunk(""), hashHeader+": "+signedChunk).Want(t, 200)
+	r.call("s3", "GET "+object, "").Want(t, 200, data+"end")
+	r.call("s3", "PUT "+object, "not in chunks", hashHeader+": "+signedChunk).Want(t, 403, "not in signed chunks")
 }
 
 func TestEndpoint(t *testing.T) {

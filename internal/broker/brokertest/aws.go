@@ -207,7 +207,7 @@ func (a *AWS) verify(r *http.Request, body []byte) (awsKey, []string, error) {
 		}
 	}
 	payload := fmt.Sprintf("%x", sha256.Sum256(body))
-	if claimed := r.Header.Get("X-Amz-Content-Sha256"); strings.Contains(claimed, "UNSIGNED-PAYLOAD") {
+	if claimed := r.Header.Get("X-Amz-Content-Sha256"); strings.Contains(claimed, "-PAYLOAD") {
 		payload = claimed
 	}
 	escape := func(s string) string { return strings.ReplaceAll(url.QueryEscape(s), "+", "%20") }
@@ -225,14 +225,30 @@ func (a *AWS) verify(r *http.Request, body []byte) (awsKey, []string, error) {
 		canonical += name + ":" + strings.Join(strings.Fields(r.Header.Get(name)), " ") + "\n"
 	}
 	canonical += "\n" + auth[3] + "\n" + payload
-	sum := []byte("AWS4" + key.secret)
-	for _, text := range append(scope[:4:4], fmt.Sprintf("AWS4-HMAC-SHA256\n%s\n%s\n%x", r.Header.Get("X-Amz-Date"), auth[2], sha256.Sum256([]byte(canonical)))) {
-		h := hmac.New(sha256.New, sum)
-		h.Write([]byte(text))
-		sum = h.Sum(nil)
+	sign := func(kind, text string) string {
+		sum := []byte("AWS4" + key.secret)
+		for _, part := range append(scope[:4:4], kind+"\n"+r.Header.Get("X-Amz-Date")+"\n"+auth[2]+"\n"+text) {
+			h := hmac.New(sha256.New, sum)
+			h.Write([]byte(part))
+			sum = h.Sum(nil)
+		}
+		return fmt.Sprintf("%x", sum)
 	}
-	if fmt.Sprintf("%x", sum) != auth[4] {
+	previous := sign("AWS4-HMAC-SHA256", fmt.Sprintf("%x", sha256.Sum256([]byte(canonical))))
+	if previous != auth[4] {
 		return key, nil, errors.New("wrong signature for " + canonical)
+	}
+	for size := 1; size > 0 && payload == "STREAMING-AWS4-HMAC-SHA256-PAYLOAD"; body = body[size+2:] {
+		var line []byte
+		var claimed string
+		line, body, _ = bytes.Cut(body, []byte("\r\n"))
+		if _, err := fmt.Sscanf(string(line), "%x;chunk-signature=%s", &size, &claimed); err != nil {
+			return key, nil, err
+		}
+		previous = sign("AWS4-HMAC-SHA256-PAYLOAD", fmt.Sprintf("%s\n%x\n%x", previous, sha256.Sum256(nil), sha256.Sum256(body[:size])))
+		if previous != claimed {
+			return key, nil, errors.New("wrong signature for a chunk")
+		}
 	}
 	return key, scope, nil
 }

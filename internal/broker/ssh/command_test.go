@@ -95,3 +95,17 @@ func BenchmarkNew(b *testing.B) {
 		made.Setup()
 	}
 }
+
+func FuzzCommand(f *testing.F) {
+	f.Add(`x "a\"b" 'c' d\ e`)
+	f.Fuzz(func(t *testing.T, line string) {
+		words, err := split(line)
+		if err != nil {
+			return
+		}
+		again, err := split(join(words))
+		if err != nil || !slices.EqualFunc(words, again, func(a, b word) bool { return a.text == b.text }) {
+			t.Errorf("%q became %q: %v", line, join(words), err)
+		}
+	})
+}
