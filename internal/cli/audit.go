@@ -195,7 +195,8 @@ func describeRow(r audit.Row) string {
 	}
 	for _, pair := range [][2]string{
 		{"item", cmp.Or(r.Item, r.ItemID)}, {"plugin", r.Meta.Plugin}, {"grant", r.Meta.Grant}, {"run", r.Meta.RunID}, {"mount", r.Meta.MountID},
-		{"status", string(r.Meta.Status)}, {"exit", exit}, {"code", string(r.Meta.Code)}, {"reason", r.Meta.Reason},
+		{"status", string(r.Meta.Status)}, {"exit", exit}, {"code", string(r.Meta.Code)},
+		{"host", r.Meta.Host}, {"action", r.Meta.Action}, {"reason", r.Meta.Reason},
 		{"purpose", r.Purpose}, {"detail", r.Detail},
 	} {
 		if pair[1] != "" {
