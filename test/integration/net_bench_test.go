@@ -78,10 +78,13 @@ func BenchmarkBrokeredDownload(b *testing.B) {
 			b.ReportMetric(size/block/direct, "direct-MiB/s")
 			b.ReportMetric(size/block/brokered, "brokered-MiB/s")
 			b.ReportMetric(direct/brokered, "ratio")
-			status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", h.daemon.Process.Pid))
+			keeper := h.daemon
+			status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", keeper.Process.Pid))
 			must(b, err)
 			_, peak, _ := strings.Cut(string(status), "VmHWM:")
 			b.ReportMetric(decode[float64](b, strings.Fields(peak)[0])/1024, "keeper-peak-MiB")
+			h.stop()
+			b.ReportMetric((keeper.ProcessState.UserTime()+keeper.ProcessState.SystemTime()).Seconds()/float64(b.N), "daemon-cpu-s/GiB")
 		})
 	}
 }

@@ -65,7 +65,7 @@ func (s *session) judge(r *http.Request) (p plan, err error) {
 		return p, errors.New(p.Refused)
 	}
 	if overrides(r) {
-		return p, errors.New("it asks the server to use another method, host or path")
+		return p, errors.New("it asks the server to use another method or path")
 	}
 	if p.swap, err = s.findSwaps(r, p.Keyed); err != nil {
 		return p, err
@@ -84,7 +84,7 @@ func (s *session) judge(r *http.Request) (p plan, err error) {
 }
 
 // overrides reports whether r uses one of the conventions by which frameworks
-// replace the method, host or path that the rules have judged.
+// replace the method or path that the rules have judged.
 func overrides(r *http.Request) bool {
 	for name := range r.Header {
 		switch fold(name) {
