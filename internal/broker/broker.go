@@ -52,4 +52,7 @@ type Event struct {
 	Dest     string // host:port
 	Action   string // such as "GET /user" or a remote command
 	Refused  string // why not; empty if allowed
+	// Item names the item whose value goes with the action, or the first of
+	// them. The keeper fills it in for a broker that has only one.
+	Item string
 }

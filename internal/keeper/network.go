@@ -102,7 +102,7 @@ func (k *Keeper) addBrokers(c *call, a *admission, n *network, ca *egress.CA, co
 				continue
 			}
 			if !g.WholeItem {
-				held.Credentials = append(held.Credentials, httpbroker.Credential{StandIn: s.standIn, Value: s.fields[s.Field]})
+				held.Credentials = append(held.Credentials, httpbroker.Credential{Item: s.Item.String(), StandIn: s.standIn, Value: s.fields[s.Field]})
 				n.echoes.values = append(n.echoes.values, s.fields[s.Field])
 			}
 			b, err := k.protocolBroker(g, brokerHost(g, s, held, ca, config))
@@ -122,7 +122,11 @@ func (k *Keeper) addBrokers(c *call, a *admission, n *network, ca *egress.CA, co
 
 func brokerHost(g *policy.Grant, s *wanted, held httpbroker.Grant, ca *egress.CA, config *egress.Config) broker.Host {
 	return broker.Host{
-		Fields: s.fields, StandIn: s.standIn, Certificate: ca.Certificate, Audit: config.Audit,
+		Fields: s.fields, StandIn: s.standIn, Certificate: ca.Certificate,
+		Audit: func(e broker.Event) error {
+			e.Item = s.Item.String()
+			return config.Audit(e)
+		},
 		TLS: func(host string) *tls.Config {
 			trust := &tls.Config{ServerName: host, RootCAs: held.Roots()}
 			if held.ClientCert != nil {

@@ -7,6 +7,7 @@ import (
 
 	"abadge-sandbox/internal/audit"
 	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy"
 )
 
 const (
@@ -21,7 +22,7 @@ type traffic struct {
 	row      audit.Row // the run's, set before it starts
 	shown    bool      // the agent may see what the command chose
 	exposed  lazyMasker
-	standIns []string
+	brokered []*wanted
 
 	mu       sync.Mutex
 	blocked  []string
@@ -33,7 +34,7 @@ func (k *Keeper) newTraffic(a *admission) *traffic {
 	t.exposed.values = a.exposed()
 	for _, s := range a.secrets {
 		if s.standIn != "" {
-			t.standIns = append(t.standIns, s.standIn)
+			t.brokered = append(t.brokered, s)
 		}
 	}
 	return t
@@ -45,8 +46,8 @@ func (t *traffic) clean(text string, limit int) string {
 	if len(t.exposed.values) > 0 {
 		text = string(t.exposed.get().Mask([]byte(text)))
 	}
-	for _, standIn := range t.standIns {
-		text = strings.ReplaceAll(text, standIn, "{standin}")
+	for _, s := range t.brokered {
+		text = strings.ReplaceAll(text, s.standIn, policy.StandIn)
 	}
 	return audit.Clip(text, limit)
 }
@@ -54,6 +55,9 @@ func (t *traffic) clean(text string, limit int) string {
 // record is a broker.Host's Audit.
 func (t *traffic) record(e broker.Event) error {
 	row := t.row
+	if i := slices.IndexFunc(t.brokered, func(s *wanted) bool { return s.Item.String() == e.Item }); i >= 0 {
+		row = about(row, t.brokered[i].Use)
+	}
 	row.Event, row.Hidden = "network."+e.Protocol, !t.shown
 	row.Meta.Host, row.Meta.Action = t.clean(e.Dest, 2*recordedText), t.clean(e.Action, recordedAction)
 	if e.Refused != "" {

@@ -229,6 +229,51 @@ func TestSeveralSecretsOnTheNetwork(t *testing.T) {
 			t.Errorf("beside the grant %s the service saw %s", with, got)
 		}
 	}
+	c.exits(0, shell(`curl -f --oauth2-bearer "$SECOND" `+s.url+"/second").with(args{"also": []args{{"itemId": "second", "grant": "shown"}}}))
+	if rows := h.audit(); rows[len(rows)-2].Item != "second" || rows[len(rows)-2].Meta.Grant != "shown" {
+		t.Errorf("the request is not put down to the item that went with it: %+v", rows[len(rows)-2])
+	}
+}
+
+// A command that holds the value may put it in a name or a path.
+func TestTrafficLogHoldsNoValue(t *testing.T) {
+	t.Parallel()
+	needProgram(t, "curl")
+	h := anyHost(t)
+	s := h.webService(says("hello"))
+	c := h.serve(s.network(strings.ToLower(canary)+".cdn.test"), open(fmt.Sprintf("public = ['https://*.cdn.test:%d/**']", s.port)))
+	c.exits(0, shell(fmt.Sprintf(`getent hosts $ABADGE_SECRET.test; curl -f https://$ABADGE_SECRET.cdn.test:%d/$ABADGE_SECRET`, s.port)))
+	log, stars := h.admin("audit").ok(), strings.Repeat("*", len(canary))
+	if strings.Contains(log, strings.ToLower(canary)) || strings.Count(log, stars) != 3 {
+		t.Errorf("logged %s", log)
+	}
+}
+
+// More connections than are served at once, some of which never say a word.
+func TestManyConnectionsLeaveNothingBehind(t *testing.T) {
+	t.Parallel()
+	needProgram(t, "node")
+	needRoot(t) // to list the keeper's descriptors
+	h := anyHost(t)
+	s := h.webService(says("hello"))
+	var names []string
+	for i := range 300 {
+		names = append(names, fmt.Sprint("n", i, ".cdn.test"))
+	}
+	c := h.serve(s.network(names...), grant("cdn", "brokered", "token", "output = true", fmt.Sprintf("public = ['https://*.cdn.test:%d/**']", s.port)))
+	descriptors := func() int {
+		entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", h.daemon.Process.Pid))
+		must(t, err)
+		return len(entries)
+	}
+	c.exits(0, shell("true"))
+	before := descriptors()
+	h.workFile("many.js", fmt.Sprintf(`const https = require("https"), net = require("net"), port = %d
+		for (let i = 0; i < 20; i++) net.connect(port, "idle.cdn.test")
+		const get = i => new Promise(done => https.get({host: "n" + i + ".cdn.test", port, agent: false}, r => done(r.resume().statusCode)))
+		Promise.all(Array.from({length: 300}, (_, i) => get(i))).then(all => { console.log(new Set(all)); process.exit() })`, s.port))
+	c.prints("Set(1) { 200 }", "node many.js")
+	eventually(t, "the keeper has closed every socket", func() bool { return descriptors() <= before })
 }
 
 func TestLastBytesOfACommandArrive(t *testing.T) {

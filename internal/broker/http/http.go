@@ -25,6 +25,7 @@ const maxHeaderBytes = broker.MaxHeaderBytes
 
 // A Credential is a value and the text that the sandbox holds in its place.
 type Credential struct {
+	Item    string // for the audit log
 	StandIn string
 	Value   secret.Value
 }

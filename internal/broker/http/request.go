@@ -27,7 +27,7 @@ func (s *session) serve(w http.ResponseWriter, r *http.Request, conn *gathered) 
 	p, err := s.judge(r)
 	event := broker.Event{Protocol: "http", Dest: s.dest.String(), Action: r.Method + " " + cmp.Or(p.path.String(), r.URL.EscapedPath())}
 	refuse := func(why error) {
-		event.Refused = why.Error()
+		event.Refused, event.Item = why.Error(), ""
 		_ = s.Audit(event)
 		reply(w, r, http.StatusForbidden, "refused this request: "+event.Refused)
 	}
@@ -35,7 +35,7 @@ func (s *session) serve(w http.ResponseWriter, r *http.Request, conn *gathered) 
 		refuse(err)
 		return
 	}
-	if s.Audit(event) != nil {
+	if event.Item = p.swap.item; s.Audit(event) != nil {
 		reply(w, r, http.StatusServiceUnavailable, "did not send this request: it could not be audited")
 		return
 	}

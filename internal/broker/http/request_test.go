@@ -146,7 +146,7 @@ func TestNothingIsSentUnlessSafe(t *testing.T) {
 }
 
 func TestSeveralGrants(t *testing.T) {
-	second := Credential{"abadge_standin_SECOND", secret.New([]byte("second-value"))}
+	second := Credential{"second", "abadge_standin_SECOND", secret.New([]byte("second-value"))}
 	for _, separate := range []bool{false, true} {
 		r := newRig(t, "http = ['https://api.test/a', 'https://api.test/both']", nothing, func(r *rig) {
 			r.grant("http = ['https://api.test/b', 'https://api.test/both']", second)

@@ -75,7 +75,7 @@ func newRig(t testing.TB, keys string, handler http.HandlerFunc, adjust ...func(
 			return nil
 		},
 	}
-	r.grant(keys, Credential{standIn, secret.New([]byte(token))})
+	r.grant(keys, Credential{"token", standIn, secret.New([]byte(token))})
 	for _, f := range adjust {
 		f(r)
 	}

@@ -1,6 +1,7 @@
 package http
 
 import (
+	"cmp"
 	"encoding/base64"
 	"errors"
 	"net/http"
@@ -19,7 +20,8 @@ var (
 type swap struct {
 	headers http.Header
 	query   string
-	grants  []int // whose values they are
+	grants  []int  // whose values they are
+	item    string // the first value's
 }
 
 // findSwaps puts the values of the keyed grants in place of their stand-ins.
@@ -43,7 +45,7 @@ func (s *session) findSwaps(r *http.Request, keyed []int) (swap, error) {
 			for _, c := range g.Credentials {
 				filled, ok := fill(text, c)
 				if ok && slices.Contains(keyed, i) && listed(i) {
-					sw.grants = append(sw.grants, i)
+					sw.grants, sw.item = append(sw.grants, i), cmp.Or(sw.item, c.Item)
 					return filled, nil
 				}
 				if ok {
