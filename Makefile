@@ -1,7 +1,8 @@
 BIN := bin/abadge-sandbox
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,-exec 'sudo --preserve-env')
 LINT_VERSION := v2.15.0
 
-.PHONY: build test demo lint clean
+.PHONY: build test race demo lint bench soak fuzz clean
 
 build:
 	@scripts/setup build
@@ -10,6 +11,23 @@ build:
 test:
 	@scripts/setup test
 	scripts/test ./...
+
+# The race detector slows every sandbox down, so it gets the tests in which most happens at once.
+race:
+	@scripts/setup test
+	RACE=1 scripts/test ./internal/...
+	RACE=1 scripts/test ./test/integration -run 'Soak|Revocation|Queue|CallID|MaxUses|Background|Mounts|Plugin|Brokered' -patience=2m
+
+bench: build
+	@scripts/setup test && scripts/setup bench
+	ABADGE_SANDBOX_BIN=$(CURDIR)/$(BIN) go test $(AS_ROOT) ./test/integration -timeout=30m -run '^$$' -bench '$(or $(BENCH),.)' -benchtime=1x
+
+soak: build
+	@scripts/setup test
+	ABADGE_SANDBOX_BIN=$(CURDIR)/$(BIN) go test $(AS_ROOT) ./test/integration -timeout=30m -count=1 -v -run Soak -soak.calls=10000 -soak.kills=500
+
+fuzz:
+	scripts/fuzz $(FUZZTIME)
 
 demo: build
 	@scripts/setup demo
