@@ -226,11 +226,11 @@ func (b *builder) start(name string, x *box, root string, uid int) (*libcontaine
 
 // greet gives init its filter and files, waits until it is ready, and caps it.
 func (b *builder) greet(name string, x *box, s spec, t *tree) error {
-	fd, err := unix.FcntlInt(x.link.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	borrowed, err := duplicate(x.link)
 	if err != nil {
 		return err
 	}
-	conn, err := link.New(os.NewFile(uintptr(fd), "init"), fromInitLimit)
+	conn, err := link.New(borrowed, fromInitLimit)
 	if err != nil {
 		return err
 	}

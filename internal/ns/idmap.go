@@ -7,12 +7,14 @@ import (
 	"sync"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"abadge-sandbox/internal/account"
 )
 
 // idmaps holds the user namespaces that idmapped mounts are described by. Each
 // makes one account's files appear as one throw-away uid's. Uids are reused
-// lowest first, so few are ever made.
+// lowest first, so the same few are asked for again and again.
 type idmaps struct {
 	mu   sync.Mutex
 	made map[idmapKey]*os.File
@@ -23,12 +25,15 @@ type idmapKey struct {
 	uid   int
 }
 
+const maxIdmaps = 32
+
+// get returns a descriptor of the caller's own.
 func (m *idmaps) get(owner account.ID, uid int) (*os.File, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	key := idmapKey{owner, uid}
 	if namespace := m.made[key]; namespace != nil {
-		return namespace, nil
+		return duplicate(namespace)
 	}
 	// Only a process can make a namespace. It need not run: until it is reaped,
 	// its namespace can be opened.
@@ -47,8 +52,22 @@ func (m *idmaps) get(owner account.ID, uid int) (*os.File, error) {
 	if m.made == nil {
 		m.made = map[idmapKey]*os.File{}
 	}
+	for other, old := range m.made {
+		if len(m.made) >= maxIdmaps {
+			old.Close()
+			delete(m.made, other)
+		}
+	}
 	m.made[key] = namespace
-	return namespace, nil
+	return duplicate(namespace)
+}
+
+func duplicate(f *os.File) (*os.File, error) {
+	fd, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("dup", err)
+	}
+	return os.NewFile(uintptr(fd), f.Name()), nil
 }
 
 // swap exchanges two ids and leaves all others as they are. Leaving them out

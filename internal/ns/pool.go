@@ -43,7 +43,8 @@ type pool struct {
 
 	mu      sync.Mutex
 	closed  bool
-	idle    []*box // least recently wanted first
+	idle    []*box   // least recently wanted first
+	recent  []string // the keys of the last few claims
 	filling map[string]int
 	claimed map[uint64]*box
 }
@@ -66,13 +67,17 @@ func (p *pool) claim(s spec) (*box, error) {
 			return nil, err
 		}
 	}
-	if more {
-		time.AfterFunc(refillDelay, func() { p.fill(s, poolDepth) })
-	} else {
-		p.fill(s, poolDepth)
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	// Only a spec that keeps being asked for gets more than one. Otherwise many
+	// agents taking turns would build sandboxes only to push each other's out.
+	p.recent = append(p.recent[max(0, len(p.recent)-poolSize+1):], key)
+	depth := min(poolDepth, len(slices.DeleteFunc(slices.Clone(p.recent), func(other string) bool { return other != key })))
+	delay := refillDelay
+	if !more && depth == poolDepth {
+		delay = 0
+	}
+	time.AfterFunc(delay, func() { p.fill(s, depth) })
 	p.claimed[b.id] = b
 	go func() {
 		<-b.gone

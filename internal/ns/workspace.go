@@ -50,6 +50,7 @@ func (b *builder) mountWorkspace(t *tree, s spec) error {
 		if err != nil {
 			return err
 		}
+		defer namespace.Close()
 		w.attributes.Attr_set |= unix.MOUNT_ATTR_IDMAP
 		w.attributes.Userns_fd = uint64(namespace.Fd())
 	}

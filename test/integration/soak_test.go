@@ -46,8 +46,13 @@ func (h *host) settled() (now usage) {
 			descriptors: count("/proc/%d/fd/*", keeper), processes: len(descendants(keeper)) - len(pool),
 			mounts: strings.Count(string(mounts), "\n"), goroutines: h.status().Load.Goroutines,
 		}
-		// Its link and a pidfd.
-		u.descriptors += count("/proc/%d/fd/*", launcher) - 2*len(pool)
+		// Its link and a pidfd. The launcher also caches up to 32 user namespaces.
+		fds, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", launcher))
+		others := slices.DeleteFunc(slices.Clone(fds), func(fd string) bool {
+			target, _ := os.Readlink(fd)
+			return strings.HasPrefix(target, "user:")
+		})
+		u.descriptors += max(len(others), len(fds)-32) - 2*len(pool)
 		if len(pool) > 6 {
 			u.processes += len(pool)
 		} else if len(pool) > 0 && h.status().Caps == "cgroups" {
