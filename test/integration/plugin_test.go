@@ -23,7 +23,7 @@ type remote struct {
 	web *httptest.Server
 }
 
-func newRemote(t *testing.T, version string) remote {
+func newRemote(t testing.TB, version string) remote {
 	s := plugintest.NewServer(version)
 	s.Tool("whoami", "", func(_ context.Context, req *mcp.CallToolRequest) (*mcp.CallToolResult, error) {
 		return plugintest.Text(req.Extra.Header.Get("Authorization")), nil
@@ -228,7 +228,7 @@ func (c *client) awaitPlugin(name string) {
 func TestPluginCallIsNotRepeatedAfterARestart(t *testing.T) {
 	t.Parallel()
 	h, r := anyHost(t), newRemote(t, plugintest.Handshake)
-	c := h.serve(r.table(h, "p"), r.table(h, "hasty", `timeout = "2s"`))
+	c := h.serve(r.table(h, "p"), r.table(h, "hasty", `timeout = "4s"`))
 	ended := c.lost("p__wait")
 	<-r.Waiting
 	h.kill()
@@ -378,4 +378,15 @@ func TestPluginWithAnItemFromVault(t *testing.T) {
 	}
 	c.refused(wire.SourceUnavailable, "p__echo", nil)
 	wantEqual(t, "calls", r.Calls("echo"), 6)
+}
+
+// BenchmarkPluginCall is one call from the client to a server on loopback and
+// back, with the listing and the two audit rows that go with it.
+func BenchmarkPluginCall(b *testing.B) {
+	h, r := anyHost(b), newRemote(b, plugintest.Stateless)
+	c := h.serve(r.table(h, "p", `rate = "100000/s"`))
+	c.awaitTool("p__echo")
+	for b.Loop() {
+		c.plugin("p__echo", args{"n": 1})
+	}
 }

@@ -11,7 +11,7 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
-	"net"
+	"math/rand/v2"
 	"net/http"
 	"os"
 	"os/exec"
@@ -58,17 +58,16 @@ func Start(t testing.TB) *Server {
 		}
 		t.Skip(missing)
 	}
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	must(t, l.Close())
+	// An address of its own, since Vault cannot pick a free port and also binds the next one.
+	host := fmt.Sprintf("127.%d.%d.%d", 1+rand.N(254), rand.N(256), 1+rand.N(254))
 	dir := t.TempDir()
 	log, err := os.Create(filepath.Join(dir, "log"))
 	must(t, err)
 	defer log.Close()
 
-	s := &Server{Address: "https://" + l.Addr().String(), CAFile: filepath.Join(dir, "vault-ca.pem"), t: t}
-	s.cmd = exec.Command("vault", "server", "-dev-tls", "-dev-tls-cert-dir="+dir, "-dev-no-store-token",
-		"-dev-root-token-id=root", "-dev-listen-address="+l.Addr().String())
+	s := &Server{Address: "https://" + host + ":18200", CAFile: filepath.Join(dir, "vault-ca.pem"), t: t}
+	s.cmd = exec.Command("vault", "server", "-dev-tls", "-dev-tls-cert-dir="+dir, "-dev-tls-san="+host, "-dev-no-store-token",
+		"-dev-root-token-id=root", "-dev-listen-address="+host+":18200")
 	s.cmd.Env = []string{"HOME=" + dir}
 	s.cmd.Stdout, s.cmd.Stderr = log, log
 	s.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
