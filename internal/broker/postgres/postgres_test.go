@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/url"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -28,7 +29,7 @@ type run struct {
 	revoke func()
 }
 
-func start(t *testing.T, upstream string, ca *brokertest.CA, user, password string, databases ...string) *run {
+func start(t testing.TB, upstream string, ca *brokertest.CA, user, password string, databases ...string) *run {
 	l := brokertest.Listen(t)
 	rules, err := Config{host + ":" + brokertest.Port(l.Addr().String()), databases}.Compile()
 	brokertest.Check(t, err)
@@ -44,7 +45,7 @@ func start(t *testing.T, upstream string, ca *brokertest.CA, user, password stri
 
 func (r *run) sh(script string) brokertest.Result { return brokertest.Shell(r.home, r.env, script) }
 
-func (r *run) connect(t *testing.T, more string) *pgconn.PgConn {
+func (r *run) connect(t testing.TB, more string) *pgconn.PgConn {
 	conn, err := pgconn.Connect(t.Context(), fmt.Sprintf("host=127.0.0.1 port=%s user=ops dbname=app password=%s %s", r.env["PGPORT"], r.env["PGPASSWORD"], more))
 	brokertest.Check(t, err)
 	t.Cleanup(func() { conn.Close(context.Background()) })
@@ -214,6 +215,24 @@ func TestCompile(t *testing.T) {
 	} {
 		if _, err := c.Compile(); err == nil {
 			t.Errorf("%v was accepted", c)
+		}
+	}
+}
+
+func BenchmarkQuery(b *testing.B) {
+	ca := brokertest.NewCA(b)
+	server := brokertest.StartPostgres(b, ca, host)
+	direct, err := pgconn.Connect(b.Context(), fmt.Sprintf("postgres://%s@%s/app?sslmode=require", url.UserPassword("ops", server.Password), server.Addr))
+	brokertest.Check(b, err)
+	defer direct.Close(b.Context())
+	brokered := start(b, server.Addr, ca, "ops", server.Password, "app").connect(b, "sslmode=disable")
+	for _, size := range []int{1, 100_000} {
+		for i, conn := range []*pgconn.PgConn{direct, brokered} {
+			b.Run(fmt.Sprintf("rows=%d/%s", size, []string{"direct", "brokered"}[i]), func(b *testing.B) {
+				for b.Loop() {
+					brokertest.Check(b, conn.Exec(b.Context(), fmt.Sprintf("select repeat('x', 100) from generate_series(1, %d)", size)).Close())
+				}
+			})
 		}
 	}
 }
