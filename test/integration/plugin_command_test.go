@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"io"
 	"net/http"
@@ -137,4 +139,28 @@ func TestPluginCommandKeepsToItsGrant(t *testing.T) {
 	h.setPolicy(s.brokered() + "[plugin.p]\nagent = \"builder\"\ngrant = \"api\"\ntools = [\"*\"]\ncommand = [\"absent\"]\n")
 	c.refused(wire.SourceUnavailable, "p__fetch", nil)
 	eventually(t, "status says why", func() bool { return h.warns("exit code 127") })
+}
+
+func TestPluginCommandFollowsItsCertificateAndTakesNoSlot(t *testing.T) {
+	t.Parallel()
+	h := anyHost(t)
+	h.showTools()
+	s := h.webService(says("ok"))
+	certificate := func(name string) string {
+		cert, err := s.ca.Certificate(name)
+		must(t, err)
+		key, err := x509.MarshalPKCS8PrivateKey(cert.PrivateKey)
+		must(t, err)
+		return string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Certificate[0]})) +
+			string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}))
+	}
+	h.addItem("cert", certificate("first.test"))
+	c := h.serve(commandPlugin(s, plugintest.Stateless, `client_cert = "cert"`), grant("busy", "open", "token"))
+	for range 16 {
+		c.run(shell("exec sleep 3600").with(args{"grant": "busy", "background": true}))
+	}
+	first := c.plugin("p__self", nil)
+	wantEqual(t, "the process", c.plugin("p__self", nil), first)
+	h.adminWith(certificate("second.test"), "item", "update", "cert").ok()
+	wantEqual(t, "a new process", c.plugin("p__self", nil) != first, true)
 }

@@ -220,6 +220,24 @@ func TestPluginChangesHoldAtTheNextCall(t *testing.T) {
 	wantEqual(t, "the first change on record", strings.HasSuffix(h.audit("--event", "policy.change")[0].Detail, "; changed plugin p"), true)
 }
 
+func TestPluginGoesByTheNetworkTable(t *testing.T) {
+	t.Parallel()
+	h, r := anyHost(t), newRemote(t, plugintest.Stateless)
+	table := r.table(h, "p")
+	c := h.serve(strings.Replace(table, "127.0.0.1", "localhost", 1))
+	refusal := c.refused(wire.SourceUnavailable, "p__echo", nil)
+	wantEqual(t, refusal.Message, strings.Contains(refusal.Message, "needs an entry in [network] hosts"), true)
+
+	named := strings.NewReplacer("127.0.0.1", "example.com", "ca_file", "# ca_file").Replace(table) +
+		"[network]\nhosts = { \"example.com\" = \"127.0.0.1\" }\n"
+	h.setPolicy(named)
+	refusal = c.refused(wire.SourceUnavailable, "p__echo", nil)
+	wantEqual(t, refusal.Message, strings.Contains(refusal.Message, "not trusted"), true)
+	wantEqual(t, "credential", r.sent(t), "")
+	h.setPolicy(named + `ca_files = ["plugin-ca.pem"]`)
+	c.plugin("p__echo", nil)
+}
+
 func (c *client) awaitPlugin(name string) {
 	c.t.Helper()
 	eventually(c.t, name+" is usable", func() bool { return c.pluginEntry(name).Usable })

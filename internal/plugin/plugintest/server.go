@@ -114,7 +114,10 @@ func (s *Server) ForgetSessions() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.handler = mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return s.Server },
-		&mcp.StreamableHTTPOptions{Stateless: s.version == Stateless, PropagateRequestCancellation: true})
+		&mcp.StreamableHTTPOptions{
+			Stateless: s.version == Stateless, PropagateRequestCancellation: true,
+			DisableLocalhostProtection: true, // tests reach it under other names
+		})
 }
 
 // Listen serves Streamable HTTP over TLS on loopback until the test ends.
