@@ -102,6 +102,9 @@ func emptyHost(t testing.TB, m mode) *host {
 		if strings.Contains(h.log.String(), canary) {
 			t.Error("the daemon logged a value")
 		}
+		if strings.Contains(h.log.String(), "DATA RACE") {
+			t.Error("the race detector found a race in the daemon or a front")
+		}
 		for line := range strings.Lines(h.log.String()) {
 			if t.Failed() && !strings.Contains(line, "[INFO]") {
 				t.Log("daemon:", strings.TrimSpace(line))
