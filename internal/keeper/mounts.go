@@ -13,8 +13,6 @@ import (
 	"abadge-sandbox/internal/wire"
 )
 
-const mountLife = 5 * time.Minute
-
 // A mount is a lease on an item as a file. It holds no value: each run that
 // lists it reads the item afresh.
 type mount struct {

@@ -21,7 +21,6 @@ import (
 
 // What is kept for read_output. Past an agent's bounds its oldest output goes.
 const (
-	outputLife    = 5 * time.Minute
 	maxKeptRuns   = 256
 	maxKeptBytes  = 64 << 20
 	defaultLimit  = 16 << 10

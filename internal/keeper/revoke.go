@@ -21,6 +21,9 @@ const (
 	invalidGrace = 5 * time.Second
 )
 
+// How long a mount lasts, and a run's output. A test shortens them.
+var mountLife, outputLife = 5 * time.Minute, 5 * time.Minute
+
 // A hold is one grant and one item, as they were when something was admitted
 // on the strength of them.
 type hold struct {
