@@ -11,7 +11,8 @@ import (
 )
 
 // The directories in testdata/state-v1 were written at format version 1, and are
-// never changed. Their keys and values are made up. Every release must open them whole.
+// never changed. Every release must open them whole. Their keys and values are
+// made up, and their run ids are dated far ahead so that retention spares them.
 func TestStateOfFormatVersion1(t *testing.T) {
 	for _, kind := range []string{"keyfile", "passphrase"} {
 		t.Run(kind, func(t *testing.T) {
@@ -31,13 +32,17 @@ func TestStateOfFormatVersion1(t *testing.T) {
 				h.write(state+filepath.Base(path), string(data), account.Owner(info).UID, 0o600)
 			}
 			h.setPolicy(grant("token", "open", "token", "max_uses = 3") + grant("gone", "open", "gone") + grant("db", "open", "ops/db"))
+			if verified := h.admin("audit", "verify").ok(); !strings.Contains(verified, " 11 rows") {
+				t.Errorf("the log: %s", verified)
+			}
+			removed := h.audit("--event", "item.remove")[0].ItemID
 			h.start()
 			h.adminWith("fixture passphrase", "unlock").ok()
 			c := h.connect()
 
 			c.exits(0, shell(holds("$ABADGE_SECRET", "second version")))
 			c.exits(0, shell(fileHolds("$ABADGE_SECRET", "p\x00\xff\r\n")).with(args{"itemId": "ops/db", "field": "password", "delivery": "file"}))
-			c.refused(wire.ItemNotFound, "use_secret", shell("true").with(args{"itemId": h.audit("--event", "item.remove")[0].ItemID}))
+			c.refused(wire.ItemNotFound, "use_secret", shell("true").with(args{"itemId": removed}))
 			if kind == "keyfile" && !strings.Contains(h.admin("item", "list", "--json").ok(), `"a tag"`) {
 				t.Error("the tag is lost")
 			}
