@@ -126,7 +126,8 @@ func (k *Keeper) serve(conn *net.UnixConn) {
 	var reply wire.Reply
 	if reply.Result, err = k.handle(c, hangUp); err != nil {
 		reply.Error = k.public(err)
-		if ctx.Err() == nil && reply.Error.Code != wire.OutcomeUnknown {
+		// Not by ctx.Err: a caller could then hide its refusals by hanging up at once.
+		if !errors.Is(err, context.Canceled) && reply.Error.Code != wire.OutcomeUnknown {
 			k.deny(c, reply.Error)
 		}
 	}

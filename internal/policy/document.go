@@ -120,8 +120,8 @@ func describe(err *toml.DecodeError) string {
 	if key := Key(err.Key()); len(key) > 2 && slices.Contains([]string{"http", "public", "deny", "connect"}, key[2]) {
 		return key.String() + ": " + message
 	}
-	if cut := strings.IndexAny(message, `"'`); cut >= 0 && strings.Contains(message, "strconv") {
-		message = "bad number"
+	if before, character, ok := strings.Cut(message, "U+"); ok && character >= "0080" {
+		message = before + "outside ASCII, such as a no-break space or a curly quote"
 	}
 	return "not valid TOML: " + message
 }

@@ -31,6 +31,8 @@ func TestErrorsNameTheLineAndNotTheText(t *testing.T) {
 		{"open", "ghp_hunter2Secret = 1", ":8: grant.g: unknown key"},
 		{"open", "[grants.x]", `:8: unknown key "grants"; did you mean "grant"?`},
 		{"open", "env = hunter2", ":8: not valid TOML"},
+		{"open", "env =\u00a0'A'", ":8: not valid TOML: unexpected character outside ASCII, such as a no-break space"},
+		{"open", "pids = 0x99999999999999999999", ":8: not valid TOML"},
 		{"open", "env = 'hunter2", ":8: not valid TOML"},
 		{"open", "env = 'hunter2'", ":8: grant.g.env: want a name"},
 		{"open", "env = ['hunter2']", ":8: grant.g.env: want a string"},
@@ -66,7 +68,7 @@ func TestErrorsNameTheLineAndNotTheText(t *testing.T) {
 		{"pinned", "keep = ['../x']\nworkspace = 'scratch'" + listed, ":8: grant.g.keep: want globs"},
 	} {
 		_, err := parseText(agentA + grantText("g", c.level, "x", c.keys))
-		if err == nil || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "hunter2") {
+		if err == nil || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "hunter2") || strings.Contains(err.Error(), "9999") {
 			t.Errorf("%s: got %v, want %s", c.keys, err, c.want)
 		}
 	}

@@ -264,6 +264,9 @@ func TestGarbageOnTheSocket(t *testing.T) {
 		}
 	}
 	c.exits(0, shell("true"))
+	if rows := h.audit("--result", "denied"); len(rows) != 10 {
+		t.Errorf("%d refusals were audited", len(rows))
+	}
 	if strings.Contains(h.log.String(), "hunter2") {
 		t.Error("the log repeats the garbage")
 	}
