@@ -118,7 +118,7 @@ func unpack(r io.Reader, dir string) (key secret.Value, err error) {
 	for archive := tar.NewReader(r); err == nil; {
 		var header *tar.Header
 		switch header, err = archive.Next(); {
-		case err == io.EOF:
+		case errors.Is(err, io.EOF):
 			// Only the end of the stream shows that it was not cut short.
 			_, err = io.Copy(io.Discard, r)
 			return key, err

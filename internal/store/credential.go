@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"abadge-sandbox/internal/secret"
 )
@@ -27,6 +28,10 @@ func openCredential() (*os.File, error) {
 	return f, err
 }
 
-func (s *Store) credentialKey() (secret.Value, error) {
-	return secret.Read(io.NewSectionReader(s.credential, 0, secret.MaxSize))
+// credentialText reads as the credential on a line of its own, or as nothing.
+func (s *Store) credentialText() io.Reader {
+	if s.credential == nil {
+		return strings.NewReader("")
+	}
+	return io.MultiReader(strings.NewReader("\n"), io.NewSectionReader(s.credential, 0, secret.MaxSize))
 }

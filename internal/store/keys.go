@@ -83,7 +83,7 @@ func (s *Store) syncDir() error {
 func (s *Store) FileKey() (secret.Value, error) {
 	f, err := s.Dir.Open(KeyFile)
 	if errors.Is(err, fs.ErrNotExist) && s.credential != nil {
-		return s.credentialKey()
+		return secret.Read(s.credentialText())
 	} else if errors.Is(err, fs.ErrNotExist) {
 		return secret.Value{}, fmt.Errorf("the store's key is neither in %s nor passed as the systemd credential %s", s.Dir.Name(), Credential)
 	} else if err != nil {
@@ -93,7 +93,8 @@ func (s *Store) FileKey() (secret.Value, error) {
 	if info, err := f.Stat(); err != nil || info.Mode()&0o077 != 0 {
 		return secret.Value{}, fmt.Errorf("%s is open to other accounts; chmod it to 0600", f.Name())
 	}
-	return secret.Read(f)
+	// After an interrupted restore, either may be the one that fits.
+	return secret.Read(io.MultiReader(f, s.credentialText()))
 }
 
 // PassphraseKey recovers the master key of a store that has a passphrase.

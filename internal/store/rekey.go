@@ -1,12 +1,14 @@
 package store
 
 import (
+	"bytes"
 	"database/sql"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
-	"slices"
+	"strings"
 
 	"filippo.io/age"
 
@@ -120,9 +122,13 @@ func (s *Store) switchKey(fileKey secret.Value, commit func() error) error {
 	}
 	defer clear(old)
 	if len(fileKey.Reveal()) > 0 {
-		both := slices.Concat(old, []byte("\n"), fileKey.Reveal())
-		defer clear(both)
-		if err := s.replaceKeyFile(both); err != nil {
+		// With the credential's too, so that the key file is always enough to seal.
+		both, err := secret.Read(io.MultiReader(bytes.NewReader(old), s.credentialText(), strings.NewReader("\n"), bytes.NewReader(fileKey.Reveal())))
+		defer both.Wipe()
+		if err == nil {
+			err = s.replaceKeyFile(both.Reveal())
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -72,7 +72,7 @@ type Store struct {
 	db *sql.DB
 	// Dir is the state directory, which its path may no longer lead to.
 	Dir *os.Root
-	// credential stands in for a missing key file. It may be nil.
+	// credential holds a key, as the key file does. It may be nil.
 	credential *os.File
 
 	mu       sync.Mutex

@@ -285,5 +285,14 @@ func TestKeyAsCredential(t *testing.T) {
 		h.admin("lock").ok()
 		h.admin("unlock").ok()
 		h.connect().exits(0, holdsValue(canary))
+		h.stop()
+
+		// A damaged item stops a rekey after it has written the new key.
+		h.addItem("damaged", "x")
+		h.tamper("items.db", `UPDATE items SET payload = substr(payload, 2) WHERE label = 'damaged'`)
+		h.admin("rekey").fails(1, "nothing was changed")
+		h.admin("item", "rm", "damaged").ok()
+		h.env = nil
+		wholeItems(h)
 	})
 }
