@@ -2,11 +2,13 @@ package cli
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"abadge-sandbox/internal/doctor"
+	"abadge-sandbox/internal/home"
 	"abadge-sandbox/internal/safetext"
 )
 
@@ -23,7 +25,12 @@ func (a *app) doctorCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		findings := doctor.Examine(cmd.Context(), l, a.client())
+		client := a.client()
+		if l != home.System && !missing(l.State) {
+			// The daemon of this store, also on a host that has a system daemon.
+			client.Sockets = slices.DeleteFunc(client.Sockets, func(s string) bool { return s == home.System.Socket })
+		}
+		findings := doctor.Examine(cmd.Context(), l, client)
 		if *asJSON {
 			err = printJSON(struct {
 				OK       bool             `json:"ok"`

@@ -97,10 +97,14 @@ func checkGrants(p *policy.Policy) (findings []Finding) {
 		if strings.TrimSpace(g.Description) == "" {
 			c.add(Warn, "add a description that says what it is for", "has no description, so the model and a reviewer must guess")
 		}
+		if g.AWS != nil && g.AWS.RoleARN == "" {
+			c.add(Warn, "set role_arn and session_policy, and let the key do nothing but assume that role",
+				"signs with a long-lived AWS key and no role, so the agent has all of the key's rights in its services")
+		}
 		findings = append(findings, c.findings...)
 	}
 	if len(findings) == 0 {
-		return []Finding{{Check: "policy", Status: OK, Detail: "valid, with no grant that is open or undescribed"}}
+		return []Finding{{Check: "policy", Status: OK, Detail: "valid, and no grant calls for a warning"}}
 	}
 	return findings
 }

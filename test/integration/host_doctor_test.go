@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -80,6 +81,16 @@ func TestDoctor(t *testing.T) {
 		must(t, os.Chmod(h.ownerFile("policy.toml", "[agent.x]\nusr = 1"), 0o666))
 		examine(h).has(doctor.Fail, "policy", "policy.toml:2").has(doctor.Fail, "files", "chmod 644 "+h.home+"/policy.toml")
 	})
+}
+
+func TestDoctorOnAWSKeys(t *testing.T) {
+	t.Parallel()
+	h := anyHost(t)
+	const aws = `aws = { region = "eu-west-1", services = ["ec2"]%s }`
+	h.setPolicy(grant("g", "brokered", "key", `description = "List hosts."`, fmt.Sprintf(aws, "")))
+	examine(h).has(doctor.Warn, "grant", "long-lived AWS key")
+	h.setPolicy(grant("g", "brokered", "key", `description = "List hosts."`, fmt.Sprintf(aws, `, role_arn = "arn:aws:iam::123456789012:role/read"`)))
+	examine(h).has(doctor.OK, "policy", "no grant calls for a warning")
 }
 
 func TestDoctorOnABareHost(t *testing.T) {
