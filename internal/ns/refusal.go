@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"abadge-sandbox/internal/account"
 )
 
 const (
@@ -18,11 +20,18 @@ func sysctlIs(name, value string) bool {
 	return strings.TrimSpace(string(data)) == value
 }
 
+// appArmorRestricts reports whether AppArmor takes away the capabilities of every
+// unprivileged user namespace, or confines this process with a profile.
+func appArmorRestricts() bool {
+	label, _ := os.ReadFile("/proc/self/attr/apparmor/current")
+	return sysctlIs("kernel/apparmor_restrict_unprivileged_userns", "1") || strings.Contains(string(label), "(enforce)")
+}
+
 // noNamespaces explains a failure to make namespaces, or to act in them.
 func noNamespaces(err error) error {
 	cure := containerCure + "; elsewhere, run the daemon with sudo"
 	switch {
-	case sysctlIs("kernel/apparmor_restrict_unprivileged_userns", "1") || errors.Is(err, unix.EACCES):
+	case errors.Is(err, unix.EACCES) || !account.Privileged() && appArmorRestricts():
 		cure = "AppArmor may restrict them, as on Ubuntu 24.04: install the package, which ships the profile /etc/apparmor.d/abadge-sandbox, or run the daemon with sudo"
 	case sysctlIs("kernel/unprivileged_userns_clone", "0"):
 		cure = "set the sysctl kernel.unprivileged_userns_clone=1, or run the daemon with sudo"

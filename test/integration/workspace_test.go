@@ -42,6 +42,10 @@ func TestScratchWritesVanishAndLeaveNoStub(t *testing.T) {
 		}
 		c := h.serve(open())
 		script := `echo "$ABADGE_SECRET" >>src/a && rm b && mkdir new && mv src moved && grep -q original moved/a && exec sleep 3600`
+		if h.mode == singleUser && !kernelAtLeast(6, 6) {
+			// There an overlay in a user namespace cannot remove a directory of the workspace.
+			script = strings.Replace(script, "mv src", "cp -r src", 1)
+		}
 		c.run(shell(script).with(args{"background": true, "delivery": "file"}))
 		command := h.awaitRunning(sleeperLine)
 		unchanged("during a run")
