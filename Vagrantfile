@@ -1,5 +1,5 @@
 # A guest for trying abadge-sandbox on a whole system: systemd, cgroup v2,
-# AppArmor and sudo. `make vagrant-test` drives it; see docs/testing.md.
+# AppArmor and sudo. `make vagrant-test` drives it; see docs/vagrant.md.
 #
 #   BOX=NAME     a public Debian or Ubuntu box (default debian/bookworm64)
 #   BOX_DIR=DIR  the box that test/vagrant/build-box wrote to DIR, emulated
@@ -25,9 +25,12 @@ Vagrant.configure("2") do |config|
     config.ssh.insert_key = false
     config.vm.provider "libvirt" do |libvirt|
       libvirt.driver = "qemu"
+      # On a busy host, emulated CPUs spend their time waiting for each other.
+      libvirt.cpus = 1
+      libvirt.disk_driver cache: "unsafe"
       libvirt.kernel = "#{box_dir}/vmlinuz"
       libvirt.initrd = "#{box_dir}/initrd"
-      libvirt.cmd_line = "root=/dev/vda rw console=ttyS0 quiet"
+      libvirt.cmd_line = "root=/dev/vda rw console=ttyS0 quiet mitigations=off"
       libvirt.graphics_type = "none"
       libvirt.management_network_mode = "none"
     end
@@ -36,7 +39,7 @@ Vagrant.configure("2") do |config|
   end
 
   # The built box has them all already, and no network to ask.
-  packages = File.read(File.join(__dir__, "test/vagrant/packages")).split.join(" ")
+  packages = File.read("#{__dir__}/scripts/packages/guest").split.join(" ")
   config.vm.provision "shell", env: { DEBIAN_FRONTEND: "noninteractive" }, inline: <<~SH
     dpkg -s #{packages} >/dev/null 2>&1 ||
       { apt-get update && apt-get install -y --no-install-recommends #{packages}; }
