@@ -10,7 +10,7 @@ import (
 // TLS makes a system call for each record of 16 KiB, which is most of the cost
 // of a large download. These types let one call carry many records.
 
-const bufferSize = 128 << 10
+const bufferSize = 256 << 10
 
 var bufferPool = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
@@ -32,27 +32,14 @@ func readAhead(conn net.Conn) net.Conn {
 
 func (c bufferedConn) Read(p []byte) (int, error) { return c.reader.Read(p) }
 
-// inBulk reads body on a goroutine of its own, so that one buffer is decrypted
-// while the one before is masked and sent. It yields only full buffers, which
-// suits a large file but not a stream of events.
-func inBulk(body io.ReadCloser) io.ReadCloser {
-	r, w := io.Pipe()
-	go func() {
-		buf := buffers{}.Get()
-		defer buffers{}.Put(buf)
-		_, err := io.CopyBuffer(w, filling{body}, buf)
-		body.Close()
-		w.CloseWithError(err)
-	}()
-	return r
-}
-
-type filling struct{ io.Reader }
+// A filling reader returns only full buffers, which suits a large file but not
+// a stream of events.
+type filling struct{ io.ReadCloser }
 
 func (f filling) Read(p []byte) (n int, err error) {
 	for n < len(p) && err == nil {
 		var more int
-		more, err = f.Reader.Read(p[n:])
+		more, err = f.ReadCloser.Read(p[n:])
 		n += more
 	}
 	return n, err

@@ -27,7 +27,7 @@ func (r *response) mask(m *mask.Masker) { r.masker, r.body = m, m.Writer(r.Respo
 // prepare decodes a body that came compressed, though none was asked for.
 func (r *response) prepare(resp *http.Response) (err error) {
 	if resp.ContentLength > 8*bufferSize {
-		resp.Body = inBulk(resp.Body)
+		resp.Body = filling{resp.Body}
 	}
 	if r.masker == nil {
 		return nil

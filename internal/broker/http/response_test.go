@@ -89,6 +89,16 @@ func TestEchoesAreMasked(t *testing.T) {
 	}
 }
 
+func TestLargeFileIsMaskedAcrossBuffers(t *testing.T) {
+	file := strings.Repeat(strings.Repeat("x", 1001)+token, 9*bufferSize/1000)
+	r := newRig(t, anyPath, func(w http.ResponseWriter, req *http.Request) {
+		http.ServeContent(w, req, "", time.Time{}, strings.NewReader(file))
+	})
+	if text(r.send("GET", "/", nil)) != strings.ReplaceAll(file, token, strings.Repeat("*", len(token))) {
+		t.Error("the file differs in more or less than the value")
+	}
+}
+
 func TestEventsArriveOneByOne(t *testing.T) {
 	for _, adjust := range [][]func(*rig){nil, {withHTTP2}} {
 		next := make(chan string)
