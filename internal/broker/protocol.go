@@ -2,9 +2,7 @@ package broker
 
 import (
 	"errors"
-	"strings"
 
-	"abadge-sandbox/internal/egress/rule"
 	"abadge-sandbox/internal/mask"
 	"abadge-sandbox/internal/secret"
 )
@@ -46,25 +44,4 @@ func (h Host) Masker(fields ...string) *mask.Masker {
 		}
 	}
 	return mask.New(values...)
-}
-
-// ParseDest returns the canonical host:port of one exact host, written with or
-// without its port. The result is safe to write into a client's settings.
-func ParseDest(text, defaultPort string) (string, error) {
-	if !strings.Contains(text, ":") {
-		text += ":" + defaultPort
-	}
-	dest, err := rule.ParseDest(text)
-	if dest.Wild() {
-		return "", errors.New("want one exact host")
-	}
-	return dest.String(), err
-}
-
-// Only reports whether s is not empty and holds only ASCII letters, digits and
-// the characters in also.
-func Only(s, also string) bool {
-	return s != "" && !strings.ContainsFunc(s, func(r rune) bool {
-		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune(also, r)
-	})
 }

@@ -3,6 +3,7 @@ package cli
 import (
 	"os"
 
+	"abadge-sandbox/internal/broker/ssh"
 	"abadge-sandbox/internal/policy"
 )
 
@@ -14,7 +15,7 @@ func (e examined) checkKnownHosts(g *policy.Grant) policy.Problems {
 	file, err := os.ReadFile(e.Sources[g.KnownHosts].Path)
 	// A missing file has its own warning, and the launcher may read what this command cannot.
 	if err == nil {
-		if err := g.SSH.CheckKnownHosts(file); err != nil {
+		if err := ssh.CheckKnownHosts(g.SSH, file); err != nil {
 			return policy.Problems{e.Problem(policy.Key{"grant", g.Name, "ssh", "known_hosts"}, "%v", err)}
 		}
 	}

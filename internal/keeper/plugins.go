@@ -13,6 +13,7 @@ import (
 	"abadge-sandbox/internal/item"
 	"abadge-sandbox/internal/plugin"
 	"abadge-sandbox/internal/policy"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 	"abadge-sandbox/internal/source"
 	"abadge-sandbox/internal/store"
@@ -92,7 +93,7 @@ func (k *Keeper) openPlugin(agent, name string) (*livePlugin, error) {
 	if f.definition == nil {
 		host.SaveRefreshToken = func(old, rotated secret.Value) error { return k.saveRefreshToken(l, old, rotated) }
 	}
-	l.Client = plugin.New(name, p.Settings, host)
+	l.Client = plugin.New(name, p.PluginSettings, host)
 	k.plugins.open[name] = l
 	k.wakeSweeper()
 	return l, nil
@@ -207,13 +208,13 @@ func (k *Keeper) saveRefreshToken(l *livePlugin, old, rotated secret.Value) erro
 		if err != nil {
 			return err
 		}
-		stored := content.Fields[plugin.FieldRefreshToken]
+		stored := content.Fields[upstream.FieldRefreshToken]
 		defer stored.Wipe()
 		defer content.Fields.Wipe()
 		if !bytes.Equal(stored.Reveal(), old.Reveal()) {
 			return errors.New("the item has changed")
 		}
-		content.Fields[plugin.FieldRefreshToken] = secret.New(bytes.Clone(rotated.Reveal()))
+		content.Fields[upstream.FieldRefreshToken] = secret.New(bytes.Clone(rotated.Reveal()))
 		_, err = tx.Put(l.item.Ref, content)
 		return err
 	})

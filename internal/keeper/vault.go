@@ -46,7 +46,7 @@ func (k *Keeper) vaultReader() (*policy.Policy, *source.Vault, *rate.Limiter) {
 	}
 	if v.fingerprint != p.Vault.Fingerprint {
 		v.close()
-		v.reader = source.Open(p.Vault.Settings, source.Host{Credential: k.vaultCredential(p.Vault), Transport: k.transport(p.Vault.CA)})
+		v.reader = source.Open(p.Vault.VaultSettings, source.Host{Credential: k.vaultCredential(p.Vault), Transport: k.transport(p.Vault.CA)})
 		v.fingerprint, v.listings = p.Vault.Fingerprint, rate.NewLimiter(1, 60)
 	}
 	return p, v.reader, v.listings

@@ -18,14 +18,8 @@ import (
 	"golang.org/x/oauth2/clientcredentials"
 
 	"abadge-sandbox/internal/mask"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
-)
-
-// The fields of an OAuth 2 item.
-const (
-	fieldClientID     = "client_id"
-	fieldClientSecret = "client_secret"
-	FieldRefreshToken = "refresh_token"
 )
 
 // maxMasked is how many values are masked. Earlier ones count too: an upstream
@@ -143,8 +137,8 @@ func (c *Client) authorize(fields secret.Fields) error {
 	}
 	text := func(name string) string { return string(bytes.TrimSpace(fields[name].Reveal())) }
 	config := clientcredentials.Config{
-		ClientID:       text(fieldClientID),
-		ClientSecret:   text(fieldClientSecret),
+		ClientID:       text(upstream.FieldClientID),
+		ClientSecret:   text(upstream.FieldClientSecret),
 		TokenURL:       c.settings.OAuth2.TokenURL,
 		Scopes:         c.settings.OAuth2.Scopes,
 		EndpointParams: url.Values{},
@@ -152,7 +146,7 @@ func (c *Client) authorize(fields secret.Fields) error {
 	for name, value := range c.settings.OAuth2.Params {
 		config.EndpointParams.Set(name, value)
 	}
-	refresh := text(FieldRefreshToken)
+	refresh := text(upstream.FieldRefreshToken)
 	switch {
 	case config.ClientID == "" || config.ClientSecret+refresh == "":
 		return errors.New("an oauth2 item needs the field client_id, and client_secret or refresh_token")
@@ -192,12 +186,12 @@ func (c *Client) saveRotated(fields secret.Fields) error {
 	if a.unsaved.Reveal() == nil {
 		return nil
 	}
-	old := fields[FieldRefreshToken]
+	old := fields[upstream.FieldRefreshToken]
 	if c.host.SaveRefreshToken(old, a.unsaved) != nil {
 		return errors.New("the new refresh token could not be stored; the next call tries again")
 	}
 	old.Wipe()
-	fields[FieldRefreshToken], a.unsaved = a.unsaved, secret.Value{}
+	fields[upstream.FieldRefreshToken], a.unsaved = a.unsaved, secret.Value{}
 	a.digest = digest(fields)
 	return nil
 }

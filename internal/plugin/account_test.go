@@ -14,6 +14,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"abadge-sandbox/internal/plugin/plugintest"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -27,15 +28,15 @@ func newOAuthFixture(t *testing.T, item map[string]string) *oauthFixture {
 	f := &oauthFixture{issuer: &plugintest.Issuer{Lifetime: 3600}}
 	endpoint := httptest.NewTLSServer(f.issuer)
 	t.Cleanup(endpoint.Close)
-	f.fixture = newFixture(t, "h1", plugintest.Handshake, func(s *Settings, h *Host) {
-		s.OAuth2 = &OAuth2{TokenURL: endpoint.URL, Scopes: []string{"read", "write"}, Params: map[string]string{"resource": "tracker"}}
+	f.fixture = newFixture(t, "h1", plugintest.Handshake, func(s *upstream.PluginSettings, h *Host) {
+		s.OAuth2 = &upstream.OAuth2{TokenURL: endpoint.URL, Scopes: []string{"read", "write"}, Params: map[string]string{"resource": "tracker"}}
 		h.SaveRefreshToken = func(old, rotated secret.Value) error {
 			f.mu.Lock()
 			defer f.mu.Unlock()
-			if f.diskFull.Load() || f.item[FieldRefreshToken] != string(old.Reveal()) {
+			if f.diskFull.Load() || f.item[upstream.FieldRefreshToken] != string(old.Reveal()) {
 				return errors.New("not saved")
 			}
-			f.item[FieldRefreshToken] = string(rotated.Reveal())
+			f.item[upstream.FieldRefreshToken] = string(rotated.Reveal())
 			return nil
 		}
 	})
@@ -92,7 +93,7 @@ func TestRefreshTokenIsStoredBeforeUse(t *testing.T) {
 	f := newOAuthFixture(t, map[string]string{"client_id": plugintest.ClientID, "refresh_token": plugintest.FirstRefresh})
 	f.upstream.Intercept(func(w http.ResponseWriter, r plugintest.Request, serve func(http.ResponseWriter)) {
 		f.mu.Lock()
-		if want := strings.Replace(r.Header.Get("Authorization"), "Bearer access", "refresh", 1); f.item[FieldRefreshToken] != want {
+		if want := strings.Replace(r.Header.Get("Authorization"), "Bearer access", "refresh", 1); f.item[upstream.FieldRefreshToken] != want {
 			t.Errorf("%s arrived before %s was stored", r.Method, want)
 		}
 		f.mu.Unlock()

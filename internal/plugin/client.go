@@ -21,6 +21,7 @@ import (
 	"github.com/mark3labs/mcp-go/mcp"
 
 	"abadge-sandbox/internal/mask"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -61,11 +62,11 @@ type Process struct {
 // error is passed on. It runs on another goroutine, which may outlive the call.
 type Fetch func(ctx context.Context) (secret.Fields, error)
 
-// A Client serves one plugin under one set of Settings. When they change, close
+// A Client serves one plugin under one set of upstream.PluginSettings. When they change, close
 // it and make another. It is safe for concurrent use.
 type Client struct {
 	name     string
-	settings Settings
+	settings upstream.PluginSettings
 	host     Host
 	life     context.Context
 	end      context.CancelFunc
@@ -79,7 +80,7 @@ type Client struct {
 }
 
 // New returns a Client that connects on first use. The settings must have passed Check.
-func New(name string, s Settings, host Host) *Client {
+func New(name string, s upstream.PluginSettings, host Host) *Client {
 	c := &Client{name: name, settings: s, host: host}
 	c.life, c.end = context.WithCancel(context.Background())
 	return c

@@ -17,6 +17,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"abadge-sandbox/internal/plugin/plugintest"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 func TestCall(t *testing.T) {
@@ -90,14 +91,14 @@ func TestUncommittedCallIsNotSent(t *testing.T) {
 }
 
 func TestNamedHeader(t *testing.T) {
-	f := newFixture(t, "h1", plugintest.Stateless, func(s *Settings, _ *Host) { s.Header = "X-Api-Key" })
+	f := newFixture(t, "h1", plugintest.Stateless, func(s *upstream.PluginSettings, _ *Host) { s.Header = "X-Api-Key" })
 	f.succeeds(f.plan("echo", `{}`))
 	header := f.upstream.Requests()[1].Header
 	equal(t, "headers", header.Get("X-Api-Key")+"|"+header.Get("Authorization"), firstToken+"|")
 }
 
 func TestUntrustedUpstreamGetsNothing(t *testing.T) {
-	f := newFixture(t, "h1", plugintest.Stateless, func(_ *Settings, h *Host) { h.Transport = &http.Transport{} })
+	f := newFixture(t, "h1", plugintest.Stateless, func(_ *upstream.PluginSettings, h *Host) { h.Transport = &http.Transport{} })
 	f.fails(Call{Tool: "echo"}, false, "certificate is not trusted")
 	equal(t, "requests", len(f.upstream.Requests()), 0)
 }
@@ -259,7 +260,7 @@ func TestProcessThatDies(t *testing.T) {
 func TestOddProcesses(t *testing.T) {
 	with := func(main func(*fixture, io.ReadCloser, io.WriteCloser)) *fixture {
 		var f *fixture
-		f = newFixture(t, "stdio", plugintest.Handshake, func(_ *Settings, h *Host) {
+		f = newFixture(t, "stdio", plugintest.Handshake, func(_ *upstream.PluginSettings, h *Host) {
 			h.Start = func(context.Context) (Process, error) {
 				return f.startWith(func(in io.ReadCloser, out io.WriteCloser) { main(f, in, out) }), nil
 			}

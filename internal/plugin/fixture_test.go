@@ -15,6 +15,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"abadge-sandbox/internal/plugin/plugintest"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -36,13 +37,13 @@ type fixture struct {
 	item map[string]string // nil if withdrawn
 }
 
-func newFixture(t *testing.T, transport, version string, adjust ...func(*Settings, *Host)) *fixture {
+func newFixture(t *testing.T, transport, version string, adjust ...func(*upstream.PluginSettings, *Host)) *fixture {
 	f := &fixture{t: t, upstream: plugintest.NewServer(version), item: map[string]string{"value": firstToken}}
-	settings := Settings{Command: []string{"server"}, Grant: "grant", Tools: []string{"*"}}
+	settings := upstream.PluginSettings{Command: []string{"server"}, Grant: "grant", Tools: []string{"*"}}
 	host := Host{Transport: &http.Transport{}, Start: f.start, Refreshing: new(sync.Mutex)}
 	if transport != "stdio" {
 		f.web = f.upstream.Listen(t, transport == "h2")
-		settings = Settings{URL: f.web.URL, Item: "item", Tools: []string{"*"}}
+		settings = upstream.PluginSettings{URL: f.web.URL, Item: "item", Tools: []string{"*"}}
 		host.Transport = f.web.Client().Transport.(*http.Transport)
 	}
 	for _, change := range adjust {

@@ -12,6 +12,7 @@ import (
 	"github.com/mark3labs/mcp-go/mcp"
 
 	"abadge-sandbox/internal/mask"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 // The upstream's words steer the model and fill its context, so they are bounded.
@@ -84,8 +85,8 @@ func (c *Client) list(ctx context.Context, l lease) (Offer, error) {
 		}
 		for _, raw := range page.Tools {
 			var named struct{ Name string }
-			if json.Unmarshal(raw, &named) == nil && named.Name != "" && c.settings.allows(named.Name) {
-				unmatched = slices.DeleteFunc(unmatched, func(pattern string) bool { return matches(pattern, named.Name) })
+			if json.Unmarshal(raw, &named) == nil && named.Name != "" && c.settings.Allows(named.Name) {
+				unmatched = slices.DeleteFunc(unmatched, func(pattern string) bool { return upstream.Matches(pattern, named.Name) })
 				offer.add(c.name, named.Name, raw, l.masker)
 			}
 			if len(offer.Tools)+len(offer.Omitted) > maxTools {
@@ -157,20 +158,16 @@ func (o *Offer) omitClashes() {
 
 // offeredName depends on its arguments alone, so a tool keeps its name whatever
 // else comes or goes. No tool of ours has "__" in its name.
-func offeredName(plugin, upstream string) string {
-	name := plugin + "__" + upstream
-	if len(name) <= maxName && !strings.ContainsFunc(name, unsafeInName) {
+func offeredName(plugin, tool string) string {
+	name := plugin + "__" + tool
+	if len(name) <= maxName && !strings.ContainsFunc(name, upstream.UnsafeInName) {
 		return name
 	}
 	safe := strings.Map(func(r rune) rune {
-		if unsafeInName(r) {
+		if upstream.UnsafeInName(r) {
 			return '_'
 		}
 		return r
 	}, name)
-	return fmt.Sprintf("%.*s_%.4x", maxName-9, safe, sha256.Sum256([]byte(upstream)))
-}
-
-func unsafeInName(r rune) bool {
-	return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && r != '_' && r != '-'
+	return fmt.Sprintf("%.*s_%.4x", maxName-9, safe, sha256.Sum256([]byte(tool)))
 }

@@ -18,6 +18,7 @@ import (
 
 	"abadge-sandbox/internal/mask"
 	"abadge-sandbox/internal/plugin/plugintest"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -40,7 +41,7 @@ func TestChangedSchemaRefusesTheCall(t *testing.T) {
 }
 
 func TestOnlyAllowedToolsAreOfferedOrCalled(t *testing.T) {
-	f := newFixture(t, "stdio", plugintest.Stateless, func(s *Settings, _ *Host) { s.Tools = []string{"search_*", "get_issue", "typo"} })
+	f := newFixture(t, "stdio", plugintest.Stateless, func(s *upstream.PluginSettings, _ *Host) { s.Tools = []string{"search_*", "get_issue", "typo"} })
 	for _, name := range []string{"delete_issue", "get_issue", "get_issues", "research_x", "search_", "search_a.b", "search_code"} {
 		f.upstream.Tool(name, "", nil)
 	}
@@ -157,7 +158,7 @@ func FuzzUpstream(f *testing.F) {
 func TestNames(t *testing.T) {
 	accepted := regexp.MustCompile(`^[a-zA-Z0-9_-]{1,64}$`)
 	rapid.Check(t, func(t *rapid.T) {
-		plugin := rapid.StringMatching(`[a_-]{1,24}`).Filter(func(s string) bool { return CheckName(s) == nil }).Draw(t, "plugin")
+		plugin := rapid.StringMatching(`[a_-]{1,24}`).Filter(func(s string) bool { return upstream.CheckPluginName(s) == nil }).Draw(t, "plugin")
 		tools := rapid.SliceOfNDistinct(rapid.StringMatching(`x{0,70}[_./é ]{1,3}`), 2, 2, rapid.ID).Draw(t, "tools")
 		name := offeredName(plugin, tools[0])
 		if owner, _, _ := strings.Cut(name, "__"); owner != plugin || !accepted.MatchString(name) || name == offeredName(plugin, tools[1]) {
@@ -169,7 +170,7 @@ func TestNames(t *testing.T) {
 func TestPatterns(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		pattern, name := rapid.StringMatching(`[a/*]{1,6}`).Draw(t, "pattern"), rapid.StringMatching(`[a/]{0,6}`).Draw(t, "name")
-		if want := regexp.MustCompile("^" + strings.ReplaceAll(pattern, "*", ".*") + "$").MatchString(name); matches(pattern, name) != want {
+		if want := regexp.MustCompile("^" + strings.ReplaceAll(pattern, "*", ".*") + "$").MatchString(name); upstream.Matches(pattern, name) != want {
 			t.Fatalf("want %v", want)
 		}
 	})
@@ -177,10 +178,10 @@ func TestPatterns(t *testing.T) {
 
 func TestCheck(t *testing.T) {
 	const url = "https://mcp.example.com/mcp"
-	command, oauth := []string{"server"}, &OAuth2{TokenURL: url}
-	for want, bad := range map[string][]Settings{
+	command, oauth := []string{"server"}, &upstream.OAuth2{TokenURL: url}
+	for want, bad := range map[string][]upstream.PluginSettings{
 		"one of url and command": {{}, {URL: url, Command: command}},
-		"must be https":          {{URL: "http://mcp.example.com"}, {URL: "https://u:p@host"}, {URL: url, Item: "i", OAuth2: &OAuth2{}}},
+		"must be https":          {{URL: "http://mcp.example.com"}, {URL: "https://u:p@host"}, {URL: url, Item: "i", OAuth2: &upstream.OAuth2{}}},
 		"needs item":             {{URL: url}},
 		"a grant to run under":   {{Command: command}},
 		"go with url":            {{Command: command, Grant: "g", Item: "i"}, {Command: command, Grant: "g", OAuth2: oauth}},
@@ -188,7 +189,7 @@ func TestCheck(t *testing.T) {
 		"a header's name":        {{URL: url, Item: "i", Header: "X: y"}},
 		"the protocol uses":      {{URL: url, Item: "i", Header: "mcp-session-id"}, {URL: url, Item: "i", Header: "Host"}},
 		"do not go with oauth2":  {{URL: url, Item: "i", Header: "X", OAuth2: oauth}},
-		"may not set":            {{URL: url, Item: "i", OAuth2: &OAuth2{TokenURL: url, Params: map[string]string{"grant_type": "password"}}}},
+		"may not set":            {{URL: url, Item: "i", OAuth2: &upstream.OAuth2{TokenURL: url, Params: map[string]string{"grant_type": "password"}}}},
 	} {
 		for _, s := range bad {
 			s.Tools = []string{"*"}
@@ -197,5 +198,5 @@ func TestCheck(t *testing.T) {
 			}
 		}
 	}
-	equal(t, "no tools", Settings{URL: url, Item: "i"}.Check() != nil, true)
+	equal(t, "no tools", upstream.PluginSettings{URL: url, Item: "i"}.Check() != nil, true)
 }

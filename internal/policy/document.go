@@ -12,7 +12,7 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 
 	"abadge-sandbox/internal/egress/rule"
-	"abadge-sandbox/internal/source"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 // MaxFileSize is the largest policy file, in bytes.
@@ -20,11 +20,11 @@ const MaxFileSize = 16 << 20
 
 // document is a policy file as written. Its tags are the only keys there are.
 type document struct {
-	Agent  map[string]agentKeys  `toml:"agent"`
-	Grant  map[string]grantKeys  `toml:"grant"`
-	Item   map[string]itemKeys   `toml:"item"`
-	Plugin map[string]pluginKeys `toml:"plugin"`
-	Vault  *source.Settings      `toml:"vault"`
+	Agent  map[string]agentKeys    `toml:"agent"`
+	Grant  map[string]grantKeys    `toml:"grant"`
+	Item   map[string]itemKeys     `toml:"item"`
+	Plugin map[string]pluginKeys   `toml:"plugin"`
+	Vault  *upstream.VaultSettings `toml:"vault"`
 
 	Network rule.Network `toml:"network"`
 }
@@ -37,9 +37,9 @@ type agentKeys struct {
 }
 
 type itemKeys struct {
-	Env   string           `toml:"env"`
-	File  string           `toml:"file"`
-	Vault *source.Location `toml:"vault"`
+	Env   string             `toml:"env"`
+	File  string             `toml:"file"`
+	Vault *upstream.Location `toml:"vault"`
 }
 
 // A key that is tagged json:"-" stays out of the grant's fingerprint.

@@ -5,12 +5,12 @@ import (
 	"time"
 
 	"abadge-sandbox/internal/item"
-	"abadge-sandbox/internal/plugin"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 // A key that is tagged json:"-" stays out of the plugin's fingerprint.
 type pluginKeys struct {
-	plugin.Settings
+	upstream.PluginSettings
 	Agent   string `toml:"agent"`
 	Enabled *bool  `toml:"enabled" json:"-"`
 	Rate    string `toml:"rate" json:"-"`
@@ -19,7 +19,7 @@ type pluginKeys struct {
 
 // Plugin lets one agent call some tools of another MCP server.
 type Plugin struct {
-	plugin.Settings
+	upstream.PluginSettings
 	Name    string
 	Agent   *Agent
 	Enabled bool
@@ -35,8 +35,8 @@ type Plugin struct {
 
 func (c *compiler) plugin(name string, keys pluginKeys) {
 	key := Key{"plugin", name}
-	p := &Plugin{Settings: keys.Settings, Name: name, Agent: c.Agents[keys.Agent], Enabled: *cmp.Or(keys.Enabled, new(true))}
-	if err := cmp.Or(plugin.CheckName(name), keys.Check()); err != nil {
+	p := &Plugin{PluginSettings: keys.PluginSettings, Name: name, Agent: c.Agents[keys.Agent], Enabled: *cmp.Or(keys.Enabled, new(true))}
+	if err := cmp.Or(upstream.CheckPluginName(name), keys.Check()); err != nil {
 		c.fail(key, "%v", err)
 		return
 	}

@@ -11,7 +11,7 @@ import (
 	"abadge-sandbox/internal/account"
 	"abadge-sandbox/internal/item"
 	"abadge-sandbox/internal/pattern"
-	"abadge-sandbox/internal/source"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 // File is one file of a policy.
@@ -88,7 +88,7 @@ type Item struct {
 	item.Ref
 	Env         string // a variable of the daemon's
 	File        string // a key of Policy.Sources
-	Vault       *source.Location
+	Vault       *upstream.Location
 	Fingerprint string // changes with the definition
 }
 

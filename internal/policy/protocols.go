@@ -4,26 +4,24 @@ import (
 	"slices"
 	"strings"
 
-	"abadge-sandbox/internal/broker/aws"
-	"abadge-sandbox/internal/broker/postgres"
-	"abadge-sandbox/internal/broker/ssh"
 	"abadge-sandbox/internal/egress/rule"
 	"abadge-sandbox/internal/pattern"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 // ProtocolKeys are exported so that the TOML library fills them in.
 type ProtocolKeys struct {
-	SSH      *ssh.Config      `toml:"ssh"`
-	AWS      *aws.Config      `toml:"aws"`
-	Postgres *postgres.Config `toml:"postgres"`
+	SSH      *protocol.SSHConfig      `toml:"ssh"`
+	AWS      *protocol.AWSConfig      `toml:"aws"`
+	Postgres *protocol.PostgresConfig `toml:"postgres"`
 }
 
 // Protocol is what the keeper speaks with a grant's item, other than HTTP. At
 // most one of the rules is set.
 type Protocol struct {
-	SSH        *ssh.Rules
-	AWS        *aws.Rules
-	Postgres   *postgres.Rules
+	SSH        *protocol.SSH
+	AWS        *protocol.AWS
+	Postgres   *protocol.Postgres
 	KnownHosts string // a key of Policy.Sources
 }
 
@@ -61,7 +59,7 @@ func (c *compiler) protocol(key Key, g *Grant, keys grantKeys, params pattern.Pa
 		return
 	}
 	if err != nil {
-		// A broker's errors start with the key at fault.
+		// Compile's errors start with the key at fault.
 		name, problem, _ := strings.Cut(err.Error(), ": ")
 		c.fail(at.With(name), "%s", problem)
 		return

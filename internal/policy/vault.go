@@ -6,12 +6,12 @@ import (
 	"slices"
 
 	"abadge-sandbox/internal/egress/rule"
-	"abadge-sandbox/internal/source"
+	"abadge-sandbox/internal/policy/upstream"
 )
 
 // Vault is the server that items with the key vault are read from.
 type Vault struct {
-	source.Settings
+	upstream.VaultSettings
 	Credential, CA string // keys of Policy.Sources, or empty
 	Fingerprint    string
 }
@@ -41,7 +41,7 @@ func (c *compiler) vault() {
 	} else {
 		route = c.upstream(key.With("address"), s.Address)
 	}
-	v := &Vault{Settings: *s}
+	v := &Vault{VaultSettings: *s}
 	switch {
 	case s.TokenFile != "":
 		v.Credential = c.source(key.With("token_file"), s.TokenFile)
@@ -64,7 +64,7 @@ func (c *compiler) vault() {
 	c.Vault = v
 }
 
-func (c *compiler) vaultItem(key Key, it *Item, at source.Location) {
+func (c *compiler) vaultItem(key Key, it *Item, at upstream.Location) {
 	if err := at.Check(); err != nil {
 		c.fail(key, "%v", err)
 	} else if c.Vault == nil {
@@ -76,7 +76,7 @@ func (c *compiler) vaultItem(key Key, it *Item, at source.Location) {
 
 // Terms sums up who may use the secret at a location in Vault, and how. A value
 // read under other terms does not stand in during an outage.
-func (p *Policy) Terms(at source.Location) string {
+func (p *Policy) Terms(at upstream.Location) string {
 	var terms []string
 	for _, it := range p.Items {
 		if it.Vault == nil || *it.Vault != at {

@@ -12,6 +12,7 @@ import (
 	"path"
 	"time"
 
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -114,7 +115,7 @@ func (v *Vault) credential() ([]byte, error) {
 func (v *Vault) exchange(credential []byte) ([]byte, error) {
 	mount := cmp.Or(v.settings.JWT.Mount, "jwt")
 	form := map[string]string{"role": v.settings.JWT.Role, "jwt": string(credential)}
-	if role := v.settings.AppRole; role != (AppRole{}) {
+	if role := v.settings.AppRole; role != (upstream.AppRole{}) {
 		mount = cmp.Or(role.Mount, "approle")
 		form = map[string]string{"role_id": role.RoleID, "secret_id": string(credential)}
 	}

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -19,7 +20,7 @@ type lastGood struct {
 	now func() time.Time
 
 	mu      sync.Mutex
-	entries map[Location]*entry
+	entries map[upstream.Location]*entry
 	cleared time.Time // when forgetAll last ran
 }
 
@@ -41,14 +42,14 @@ func (e *entry) wipe() {
 }
 
 // entry returns the record of a location. The caller holds mu.
-func (l *lastGood) entry(at Location) *entry {
+func (l *lastGood) entry(at upstream.Location) *entry {
 	if l.entries[at] == nil {
 		l.entries[at] = &entry{}
 	}
 	return l.entries[at]
 }
 
-func (l *lastGood) keep(at Location, asked time.Time, terms string, s Secret) {
+func (l *lastGood) keep(at upstream.Location, asked time.Time, terms string, s Secret) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	// A slow answer must not bring back what a later one replaced or refused.
@@ -65,7 +66,7 @@ func (l *lastGood) keep(at Location, asked time.Time, terms string, s Secret) {
 	l.entries[at] = e
 }
 
-func (l *lastGood) standIn(at Location, terms string) (Secret, bool) {
+func (l *lastGood) standIn(at upstream.Location, terms string) (Secret, bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	e, now := l.entry(at), l.now()
@@ -84,7 +85,7 @@ func (l *lastGood) standIn(at Location, terms string) (Secret, bool) {
 
 // observe records a version seen in a listing, if any, and returns the latest.
 // A value that is known to have been replaced no longer stands in.
-func (l *lastGood) observe(at Location, seen Version) Version {
+func (l *lastGood) observe(at upstream.Location, seen Version) Version {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	e := l.entry(at)
@@ -95,7 +96,7 @@ func (l *lastGood) observe(at Location, seen Version) Version {
 	return e.version
 }
 
-func (l *lastGood) forget(at Location) {
+func (l *lastGood) forget(at upstream.Location) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	e := l.entry(at)

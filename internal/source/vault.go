@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"abadge-sandbox/internal/egress/rule"
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -65,10 +66,10 @@ type Version struct {
 	Created time.Time `json:"created_time"`
 }
 
-// Vault reads secrets under one set of Settings. When they change, close it
+// Vault reads secrets under one set of upstream.VaultSettings. When they change, close it
 // and open another, so that no token or value outlives them.
 type Vault struct {
-	settings Settings
+	settings upstream.VaultSettings
 	host     Host
 	life     context.Context
 	end      context.CancelFunc
@@ -81,13 +82,13 @@ type Vault struct {
 
 // Open starts to log in, in the background, and keeps the token renewed until
 // Close. The settings must have passed Check.
-func Open(s Settings, host Host) *Vault {
+func Open(s upstream.VaultSettings, host Host) *Vault {
 	v := &Vault{
 		settings: s,
 		host:     host,
 		timeout:  readTimeout,
 		login:    login{turn: make(chan struct{}, 1), changed: make(chan struct{}, 1)},
-		last:     lastGood{entries: map[Location]*entry{}, now: time.Now},
+		last:     lastGood{entries: map[upstream.Location]*entry{}, now: time.Now},
 	}
 	v.life, v.end = context.WithCancel(context.Background())
 	go v.keepRenewed()
@@ -111,7 +112,7 @@ func (v *Vault) Trouble() error { return *cmp.Or(v.trouble.Load(), new(error)) }
 // Read returns the latest version of a secret. The caller sums up in terms
 // whatever must be unchanged for an earlier reading to stand in during an
 // outage: the item's definition and its grants.
-func (v *Vault) Read(ctx context.Context, at Location, terms string) (Secret, error) {
+func (v *Vault) Read(ctx context.Context, at upstream.Location, terms string) (Secret, error) {
 	s, asked, err := v.fetch(ctx, at)
 	switch {
 	case err == nil:
@@ -128,7 +129,7 @@ func (v *Vault) Read(ctx context.Context, at Location, terms string) (Secret, er
 
 // Describe returns a secret's version for a listing. With an error it returns
 // the last version seen, if any. It neither spends nor extends the stale rule.
-func (v *Vault) Describe(ctx context.Context, at Location) (Version, error) {
+func (v *Vault) Describe(ctx context.Context, at upstream.Location) (Version, error) {
 	// The metadata endpoint would need a second permission in Vault's policy.
 	s, _, err := v.fetch(ctx, at)
 	s.Fields.Wipe()
@@ -137,7 +138,7 @@ func (v *Vault) Describe(ctx context.Context, at Location) (Version, error) {
 
 // fetch reads a secret, and logs in again if Vault no longer knows the token.
 // It also returns when the successful request was made.
-func (v *Vault) fetch(ctx context.Context, at Location) (Secret, time.Time, error) {
+func (v *Vault) fetch(ctx context.Context, at upstream.Location) (Secret, time.Time, error) {
 	ctx, cancel := context.WithTimeout(ctx, v.timeout)
 	defer cancel()
 	for retried := false; ; retried = true {
@@ -157,7 +158,7 @@ func (v *Vault) fetch(ctx context.Context, at Location) (Secret, time.Time, erro
 	}
 }
 
-func (v *Vault) get(ctx context.Context, token secret.Value, at Location) (Secret, error) {
+func (v *Vault) get(ctx context.Context, token secret.Value, at upstream.Location) (Secret, error) {
 	var answer struct {
 		Data struct {
 			Data     map[string]json.RawMessage

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"abadge-sandbox/internal/policy/upstream"
 	"abadge-sandbox/internal/source/vaulttest"
 )
 
@@ -24,9 +25,9 @@ type reader struct {
 	file atomic.Pointer[string] // nil if it cannot be read
 }
 
-func open(t *testing.T, s Settings, trust *tls.Config, credential string) *reader {
+func open(t *testing.T, s upstream.VaultSettings, trust *tls.Config, credential string) *reader {
 	t.Helper()
-	if s.AppRole == (AppRole{}) && s.JWT == (JWT{}) {
+	if s.AppRole == (upstream.AppRole{}) && s.JWT == (upstream.JWT{}) {
 		s.TokenFile = "/token"
 	}
 	if err := s.Check(); err != nil {
@@ -56,7 +57,7 @@ func (r *reader) want(path, want string) {
 
 func (r *reader) wantUnder(terms, path, want string) {
 	r.t.Helper()
-	s, err := r.Read(r.t.Context(), Location{"secret", path}, terms)
+	s, err := r.Read(r.t.Context(), upstream.Location{Mount: "secret", Path: path}, terms)
 	if err != nil {
 		if !strings.Contains(err.Error(), want) || s.Fields != nil {
 			r.t.Fatalf("%s: got %q, want %q", path, err, want)
@@ -79,7 +80,7 @@ func start(t *testing.T) (*vaulttest.Server, *reader) {
 	server := vaulttest.Start(t)
 	server.Allow("ci", "ci/*")
 	server.Put("ci/a", `{"value":"one"}`)
-	return server, open(t, Settings{Address: server.Address}, server.TLS, server.Token("ci", "1h"))
+	return server, open(t, upstream.VaultSettings{Address: server.Address}, server.TLS, server.Token("ci", "1h"))
 }
 
 func TestEachUseReadsAfresh(t *testing.T) {
@@ -102,7 +103,7 @@ func TestEachUseReadsAfresh(t *testing.T) {
 	r.want("/ci/a b?#%41", "odd name v1")
 
 	server.Put("ci/kinds", `{"pem":"a\r\nb\n","port":5432,"map":{"a":true},"none":null,"empty":""}`)
-	s, err := r.Read(t.Context(), Location{"secret/", "ci/kinds"}, "")
+	s, err := r.Read(t.Context(), upstream.Location{Mount: "secret/", Path: "ci/kinds"}, "")
 	want := map[string]string{"pem": "a\r\nb\n", "port": "5432", "map": `{"a":true}`, "empty": ""}
 	if err != nil || len(s.Fields) != len(want) || time.Since(s.Created) > time.Hour {
 		t.Fatalf("fields %v, created %v: %v", s.Fields.Names(), s.Created, err)
@@ -127,7 +128,7 @@ func TestStaleRule(t *testing.T) {
 	r.want("ci/forbidden", ErrForbidden.Error())
 	server.Allow("ci", "ci/*")
 	server.Put("ci/replaced", `{"value":"y"}`)
-	if v, err := r.Describe(t.Context(), Location{"secret", "ci/replaced"}); err != nil || v.Number != 2 {
+	if v, err := r.Describe(t.Context(), upstream.Location{Mount: "secret", Path: "ci/replaced"}); err != nil || v.Number != 2 {
 		t.Fatalf("described version %d: %v", v.Number, err)
 	}
 
@@ -141,7 +142,7 @@ func TestStaleRule(t *testing.T) {
 	r.wantUnder("other terms", "ci/regranted", "sealed")
 	r.want("ci/regranted", "sealed")
 	for range 5 {
-		if v, err := r.Describe(t.Context(), Location{"secret", "ci/listed"}); err == nil || v.Number != 1 {
+		if v, err := r.Describe(t.Context(), upstream.Location{Mount: "secret", Path: "ci/listed"}); err == nil || v.Number != 1 {
 			t.Fatalf("described version %d while sealed: %v", v.Number, err)
 		}
 	}
@@ -155,7 +156,7 @@ func TestStaleRule(t *testing.T) {
 	var callers sync.WaitGroup
 	for range 20 {
 		callers.Go(func() {
-			if s, err := r.Read(t.Context(), Location{"secret", "ci/a"}, "terms"); err == nil && s.Stale {
+			if s, err := r.Read(t.Context(), upstream.Location{Mount: "secret", Path: "ci/a"}, "terms"); err == nil && s.Stale {
 				served.Add(1)
 			}
 		})
@@ -168,9 +169,9 @@ func TestStaleRule(t *testing.T) {
 }
 
 func TestStaleValueAges(t *testing.T) {
-	at, read := Location{"secret", "a"}, time.Now()
+	at, read := upstream.Location{Mount: "secret", Path: "a"}, time.Now()
 	now := read
-	l := lastGood{entries: map[Location]*entry{}, now: func() time.Time { return now }}
+	l := lastGood{entries: map[upstream.Location]*entry{}, now: func() time.Time { return now }}
 	l.keep(at, read, "", Secret{})
 	now = read.Add(5 * time.Minute)
 	if _, ok := l.standIn(at, ""); !ok {
@@ -198,7 +199,7 @@ func TestFrozenVault(t *testing.T) {
 	r.timeout = 50 * time.Millisecond
 	gone, cancel := context.WithCancel(t.Context())
 	cancel()
-	if _, err := r.Read(gone, Location{"secret", "ci/a"}, "terms"); !errors.Is(err, context.Canceled) {
+	if _, err := r.Read(gone, upstream.Location{Mount: "secret", Path: "ci/a"}, "terms"); !errors.Is(err, context.Canceled) {
 		t.Fatalf("a cancelled call: %v", err)
 	}
 	for range 3 {
@@ -221,10 +222,10 @@ func TestTokenFile(t *testing.T) {
 	r.file.Store(nil)
 	r.want("ci/a", "credential for Vault cannot be read")
 
-	open(t, Settings{Address: server.Address}, &tls.Config{}, good).want("ci/a", "certificate is not trusted")
+	open(t, upstream.VaultSettings{Address: server.Address}, &tls.Config{}, good).want("ci/a", "certificate is not trusted")
 
 	// A revoked token takes with it everything that it read.
-	revoked := open(t, Settings{Address: server.Address}, server.TLS, server.Token("ci", "1h"))
+	revoked := open(t, upstream.VaultSettings{Address: server.Address}, server.TLS, server.Token("ci", "1h"))
 	server.Put("ci/b", `{"value":"b"}`)
 	revoked.want("ci/b", "b v1")
 	server.Do("POST", "auth/token/revoke", `{"token":"`+*revoked.file.Load()+`"}`)
@@ -244,7 +245,7 @@ func TestTokenFile(t *testing.T) {
 func TestAppRole(t *testing.T) {
 	server, _ := start(t)
 	roleID, secretID := server.AppRole("hosts", "ci", 2)
-	settings := Settings{Address: server.Address, AppRole: AppRole{RoleID: roleID, SecretIDFile: "/id", Mount: "hosts"}}
+	settings := upstream.VaultSettings{Address: server.Address, AppRole: upstream.AppRole{RoleID: roleID, SecretIDFile: "/id", Mount: "hosts"}}
 	r := open(t, settings, server.TLS, secretID+"\n")
 	// The secret id is good for two log-ins, so none of this may spend one.
 	for range 3 {
@@ -265,7 +266,7 @@ func TestAppRole(t *testing.T) {
 func TestJWT(t *testing.T) {
 	server, _ := start(t)
 	jwt := server.JWT("jwt", "ci")
-	r := open(t, Settings{Address: server.Address, JWT: JWT{Role: "job", File: "/jwt"}}, server.TLS, jwt)
+	r := open(t, upstream.VaultSettings{Address: server.Address, JWT: upstream.JWT{Role: "job", File: "/jwt"}}, server.TLS, jwt)
 	r.want("ci/a", "one v1")
 	forged := server.JWT("other", "ci")
 	r.file.Store(&forged)
@@ -274,7 +275,7 @@ func TestJWT(t *testing.T) {
 
 func TestIdleTokenIsRenewed(t *testing.T) {
 	server, _ := start(t)
-	r := open(t, Settings{Address: server.Address}, server.TLS, server.Token("ci", "6s"))
+	r := open(t, upstream.VaultSettings{Address: server.Address}, server.TLS, server.Token("ci", "6s"))
 	control := server.Token("ci", "6s")
 	// Longer than the first renewal alone would give.
 	time.Sleep(8 * time.Second)
@@ -307,7 +308,7 @@ func TestRequestsAndOddAnswers(t *testing.T) {
 		}
 	}))
 	defer server.Close()
-	r := open(t, Settings{Address: server.URL + "/", Namespace: "acme/ci", AppRole: AppRole{RoleID: "r", SecretIDFile: "/id"}}, nil, "id")
+	r := open(t, upstream.VaultSettings{Address: server.URL + "/", Namespace: "acme/ci", AppRole: upstream.AppRole{RoleID: "r", SecretIDFile: "/id"}}, nil, "id")
 
 	reply := func(status int, body string) *http.HandlerFunc {
 		return new(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
@@ -340,13 +341,13 @@ func TestRequestsAndOddAnswers(t *testing.T) {
 
 func TestCheck(t *testing.T) {
 	const address = "https://vault.internal"
-	for want, bad := range map[string][]Settings{
+	for want, bad := range map[string][]upstream.VaultSettings{
 		"must be a URL": {{}, {Address: "vault:8200"}, {Address: "https://u:p@vault"}, {Address: address + "?x"}},
 		"must be https": {{Address: "http://vault.internal"}, {Address: "http://localhost"}, {Address: "ftp://127.0.0.1"}},
-		"exactly one":   {{Address: address}, {Address: address, TokenFile: "/t", JWT: JWT{Role: "r", File: "/f"}}},
-		"approle needs": {{Address: address, AppRole: AppRole{RoleID: "r"}}},
-		"jwt needs":     {{Address: address, JWT: JWT{File: "/f"}}, {Address: address, JWT: JWT{Role: "r", File: "/f", Env: "E"}}},
-		"names joined":  {{Address: address, TokenFile: "/t", Namespace: "a\r\nX: y"}, {Address: address, JWT: JWT{Role: "r", Env: "E", Mount: "../x"}}},
+		"exactly one":   {{Address: address}, {Address: address, TokenFile: "/t", JWT: upstream.JWT{Role: "r", File: "/f"}}},
+		"approle needs": {{Address: address, AppRole: upstream.AppRole{RoleID: "r"}}},
+		"jwt needs":     {{Address: address, JWT: upstream.JWT{File: "/f"}}, {Address: address, JWT: upstream.JWT{Role: "r", File: "/f", Env: "E"}}},
+		"names joined":  {{Address: address, TokenFile: "/t", Namespace: "a\r\nX: y"}, {Address: address, JWT: upstream.JWT{Role: "r", Env: "E", Mount: "../x"}}},
 	} {
 		for _, s := range bad {
 			if err := s.Check(); err == nil || !strings.Contains(err.Error(), want) {
@@ -354,7 +355,7 @@ func TestCheck(t *testing.T) {
 			}
 		}
 	}
-	for _, l := range []Location{{}, {"secret", ""}, {"secret", "a/../b"}, {"secret", "a//b"}, {"/", "a"}} {
+	for _, l := range []upstream.Location{{}, {Mount: "secret", Path: ""}, {Mount: "secret", Path: "a/../b"}, {Mount: "secret", Path: "a//b"}, {Mount: "/", Path: "a"}} {
 		if l.Check() == nil {
 			t.Errorf("%+v passed", l)
 		}

@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 // A body whose hash the client does not give has to be held to be signed. Only
@@ -32,7 +33,7 @@ const (
 
 // A Broker serves one aws grant for one run.
 type Broker struct {
-	rules       *Rules
+	rules       *protocol.AWS
 	host        broker.Host
 	sessionName string
 	now         func() time.Time
@@ -43,12 +44,12 @@ type Broker struct {
 }
 
 // New returns a broker for an api_key item. A role's sessions are named after agent.
-func New(rules *Rules, agent string, host broker.Host) (*Broker, error) {
+func New(rules *protocol.AWS, agent string, host broker.Host) (*Broker, error) {
 	if len(host.Fields["key_id"].Reveal()) == 0 || len(host.Fields["key_secret"].Reveal()) == 0 {
 		return nil, errors.New("an aws grant needs an item with the fields key_id and key_secret")
 	}
 	b := &Broker{rules: rules, host: host, sessionName: "abadge-sandbox", now: time.Now, large: make(chan struct{}, 1)}
-	if broker.Only(agent, "._-") {
+	if protocol.Only(agent, "._-") {
 		b.sessionName = fmt.Sprintf("%.64s", b.sessionName+"-"+agent)
 	}
 	return b, nil
@@ -75,7 +76,7 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, dest string) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	name, _, _ := net.SplitHostPort(dest)
-	to := &upstream{host: b.host, dest: cmp.Or(b.rules.endpoint, dest)}
+	to := &upstream{host: b.host, dest: cmp.Or(b.rules.Server, dest)}
 	defer to.close()
 	config := &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return b.host.Certificate(name) }}
 	broker.ServeHTTP(ctx, tls.Server(conn, config), func(w http.ResponseWriter, req *http.Request) {
@@ -134,7 +135,7 @@ func (x *exchange) admit() (out *http.Request, payloadHash string, err error) {
 	if x.claim, err = parseClaim(req); err != nil {
 		return nil, "", err
 	}
-	if host, _ := broker.ParseDest(req.Host, "443"); host != x.dest || req.TLS.ServerName != "" && !strings.EqualFold(req.TLS.ServerName, x.name) {
+	if host, _ := protocol.ParseDest(req.Host, "443"); host != x.dest || req.TLS.ServerName != "" && !strings.EqualFold(req.TLS.ServerName, x.name) {
 		return nil, "", errors.New("the address dialled, the TLS server name and the Host header must agree")
 	}
 	if req.Method == http.MethodTrace || req.Method == http.MethodConnect || req.Header["Upgrade"] != nil {
@@ -143,18 +144,18 @@ func (x *exchange) admit() (out *http.Request, payloadHash string, err error) {
 	if x.keyID != x.host.StandIn {
 		return nil, "", errStandIn
 	}
-	if err := x.rules.checkScope(x.scope); err != nil {
+	if err := checkScope(x.rules, x.scope); err != nil {
 		return nil, "", err
 	}
 	u := signedURL(req.URL, x.service)
 	u.Host = x.to.authority()
-	if x.dest != x.rules.endpoint {
-		bucket, err := x.rules.checkHost(x.name, x.scope)
+	if x.dest != x.rules.Server {
+		bucket, err := checkHost(x.rules, x.name, x.scope)
 		if err != nil {
 			return nil, "", err
 		}
 		// An endpoint has one name, so it needs the bucket in the path.
-		if x.rules.endpoint != "" && isS3(x.service) && bucket != "" {
+		if x.rules.Server != "" && isS3(x.service) && bucket != "" {
 			u.Path, u.RawPath = "/"+bucket+u.Path, "/"+bucket+u.RawPath
 		}
 	}

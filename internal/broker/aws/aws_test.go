@@ -18,6 +18,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 
 	"abadge-sandbox/internal/broker/brokertest"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const region = "eu-west-1"
@@ -35,7 +36,7 @@ type run struct {
 	revoke  func()
 }
 
-func start(t *testing.T, c Config) *run {
+func start(t *testing.T, c protocol.AWSConfig) *run {
 	ca := brokertest.NewCA(t)
 	r := &run{t: t, server: brokertest.StartAWS(t, ca), trusted: ca}
 	r.Keeper = brokertest.NewKeeper(t, r.server.Addr, ca, map[string]string{"key_id": r.server.KeyID + "\n", "key_secret": r.server.Secret})
@@ -114,7 +115,7 @@ func at(service string) string { return "https://" + service + "." + region + ".
 
 func TestCLI(t *testing.T) {
 	t.Parallel()
-	r := start(t, Config{Services: []string{"ec2", "iam", "lambda"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"ec2", "iam", "lambda"}})
 	r.sh(`aws ec2 describe-instances --filters 'Name=tag:a b,Values=x+y'`).Want(t, 0, "i-0123")
 	r.sh(`aws iam list-users`).Want(t, 0, "Users")
 	r.sh(`aws lambda get-function --function-name arn:aws:lambda:eu-west-1:1:function:f --qualifier '$LATEST'`).Want(t, 0, "function:f")
@@ -129,7 +130,7 @@ func TestCLI(t *testing.T) {
 // Each of AWS's protocols has its own form of error.
 func TestCLIShowsRefusals(t *testing.T) {
 	t.Parallel()
-	r := start(t, Config{Services: []string{"ec2", "sts"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"ec2", "sts"}})
 	r.sh(`aws ec2 describe-instances --region us-west-2`).Want(t, 254, `does not allow the region "us-west-2", only eu-west-1`)
 	r.sh(`aws s3api list-buckets`).Want(t, 254, `does not list the service "s3", only ec2, sts`)
 	r.sh(`aws dynamodb list-tables`).Want(t, 254, `does not list the service "dynamodb"`)
@@ -139,7 +140,7 @@ func TestCLIShowsRefusals(t *testing.T) {
 
 func TestS3(t *testing.T) {
 	t.Parallel()
-	r := start(t, Config{Services: []string{"s3"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"s3"}})
 	r.sh(`head -c 20000000 /dev/urandom >big
 		aws s3 cp --quiet big 's3://bucket/a dir//é+(1)%.bin'
 		aws s3 cp --quiet 's3://bucket/a dir//é+(1)%.bin' copy; cmp big copy`).Want(t, 0)
@@ -150,7 +151,7 @@ func TestS3(t *testing.T) {
 }
 
 func TestSignedChunks(t *testing.T) {
-	r := start(t, Config{Services: []string{"s3"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"s3"}})
 	chunk := func(data string) string {
 		return fmt.Sprintf("%x;chunk-signature=%064d\r\n%s\r\n", len(data), 0, data)
 	}
@@ -162,7 +163,7 @@ func TestSignedChunks(t *testing.T) {
 
 func TestEndpoint(t *testing.T) {
 	t.Parallel()
-	r := start(t, Config{Services: []string{"s3"}, Endpoint: "https://store.internal:9000/"})
+	r := start(t, protocol.AWSConfig{Services: []string{"s3"}, Endpoint: "https://store.internal:9000/"})
 	r.sh(`echo kept | aws s3 cp - 's3://bucket/a b'`).Want(t, 0)
 	r.call("s3", "GET https://store.internal:9000/bucket/a%20b", "").Want(t, 200, "kept")
 	r.call("s3", "POST https://store.internal:9000/", "Action=AssumeRole", hashHeader+": UNSIGNED-PAYLOAD").Want(t, 403, "make credentials")
@@ -172,7 +173,7 @@ func TestEndpoint(t *testing.T) {
 func TestRole(t *testing.T) {
 	t.Parallel()
 	const policy = `{"Statement": [ {"Effect": "Allow", "Action": "ec2:Describe*", "Resource": "*"} ]}`
-	r := start(t, Config{Services: []string{"ec2"}, RoleARN: brokertest.RoleARN, SessionPolicy: policy, ExternalID: "+id"})
+	r := start(t, protocol.AWSConfig{Services: []string{"ec2"}, RoleARN: brokertest.RoleARN, SessionPolicy: policy, ExternalID: "+id"})
 	if r.Dials.Load() != 0 {
 		t.Error("the role was assumed before it was needed")
 	}
@@ -186,14 +187,14 @@ func TestRole(t *testing.T) {
 	r.wantCalls(assume, asRole+"DescribeInstances", asRole+"TerminateInstances", assume, asRole+"DescribeInstances")
 
 	// With no role to be had, the item's own keys are not used instead.
-	r = start(t, Config{Services: []string{"ec2"}, RoleARN: brokertest.RoleARN + "-gone"})
+	r = start(t, protocol.AWSConfig{Services: []string{"ec2"}, RoleARN: brokertest.RoleARN + "-gone"})
 	r.call("ec2", "POST "+at("ec2"), "Action=DescribeInstances").Want(t, 403, "cannot assume", "AccessDenied no such role for ********")
 	r.wantCalls(assume)
 }
 
 func TestRefusals(t *testing.T) {
 	t.Parallel()
-	c := Config{Services: []string{"ec2", "s3", "sts", "iam"}}
+	c := protocol.AWSConfig{Services: []string{"ec2", "s3", "sts", "iam"}}
 	r := start(t, c)
 	sts, iam, object := "POST "+at("sts"), "POST https://iam.amazonaws.com", "PUT "+at("b.s3")+"/k"
 	for _, c := range []struct {
@@ -250,7 +251,7 @@ func TestRefusals(t *testing.T) {
 
 func TestWrongCertificate(t *testing.T) {
 	for _, role := range []string{"", brokertest.RoleARN} {
-		r := start(t, Config{Services: []string{"ec2"}, RoleARN: role})
+		r := start(t, protocol.AWSConfig{Services: []string{"ec2"}, RoleARN: role})
 		r.trusted = brokertest.NewCA(t)
 		r.call("ec2", "POST "+at("ec2"), "Action=DescribeInstances").Want(t, 403, "is not trusted")
 		r.wantCalls()
@@ -259,7 +260,7 @@ func TestWrongCertificate(t *testing.T) {
 
 func TestEchoesAreMasked(t *testing.T) {
 	for _, role := range []string{"", brokertest.RoleARN} {
-		r := start(t, Config{Services: []string{"lambda"}, RoleARN: role})
+		r := start(t, protocol.AWSConfig{Services: []string{"lambda"}, RoleARN: role})
 		got := r.call("lambda", "GET "+at("lambda")+"/echo", "")
 		got.Want(t, 200, "Echo:[AWS4-HMAC-SHA256 Credential=*****", "Authorization:[AWS4-HMAC-SHA256 Credential=*****")
 		for _, value := range r.server.Credentials() {
@@ -272,7 +273,7 @@ func TestEchoesAreMasked(t *testing.T) {
 }
 
 func TestNothingIsSentTwice(t *testing.T) {
-	r := start(t, Config{Services: []string{"lambda"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"lambda"}})
 	for _, path := range []string{"/a", "/a", "/drop", "/a"} {
 		if got := r.call("lambda", "GET "+at("lambda")+path, ""); path == "/drop" {
 			got.Want(t, 502, "the outcome is unknown")
@@ -286,7 +287,7 @@ func TestNothingIsSentTwice(t *testing.T) {
 
 func TestLargeBodies(t *testing.T) {
 	t.Parallel()
-	r := start(t, Config{Services: []string{"lambda"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"lambda"}})
 	done := make(chan brokertest.Result)
 	for range 3 {
 		go func() { done <- r.call("lambda", "PUT "+at("lambda")+"/f", strings.Repeat("x", 4*smallBody)) }()
@@ -301,7 +302,7 @@ func TestLargeBodies(t *testing.T) {
 }
 
 func TestRevocation(t *testing.T) {
-	r := start(t, Config{Services: []string{"lambda"}})
+	r := start(t, protocol.AWSConfig{Services: []string{"lambda"}})
 	done := make(chan brokertest.Result)
 	go func() { done <- r.call("lambda", "POST "+at("lambda")+"/hang", "") }()
 	brokertest.Eventually(t, "the request has arrived", r.server.Hanging)
@@ -323,9 +324,9 @@ func TestHosts(t *testing.T) {
 		{"us-gov-west-1", "iam", "iam.us-gov.amazonaws.com", ""},
 		{"cn-north-1", "ec2", "ec2.cn-north-1.amazonaws.com.cn", ""},
 	} {
-		rules, err := Config{Region: c.region, Services: []string{c.service}}.Compile()
+		rules, err := protocol.AWSConfig{Region: c.region, Services: []string{c.service}}.Compile()
 		brokertest.Check(t, err)
-		if prefix, err := rules.checkHost(c.host, scope{region: c.region, service: c.service}); err != nil || prefix != c.prefix {
+		if prefix, err := checkHost(rules, c.host, scope{region: c.region, service: c.service}); err != nil || prefix != c.prefix {
 			t.Errorf("%s: got %q, %v", c.host, prefix, err)
 		}
 	}
@@ -334,21 +335,21 @@ func TestHosts(t *testing.T) {
 func TestCompile(t *testing.T) {
 	ec2 := []string{"ec2"}
 	for _, c := range []struct {
-		config Config
+		config protocol.AWSConfig
 		want   string
 	}{
-		{Config{Services: ec2}, "region:"},
-		{Config{Region: "*", Services: ec2}, "region:"},
-		{Config{Region: region}, "services:"},
-		{Config{Region: region, Services: []string{"ec2", "s3:GetObject"}}, "services: entry 2"},
-		{Config{Region: region, Services: []string{"s3express"}}, "directory buckets"},
-		{Config{Region: region, Services: ec2, SessionPolicy: "{}"}, "role_arn: session_policy"},
-		{Config{Region: region, Services: ec2, RoleARN: "report"}, "role_arn:"},
-		{Config{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: "policy.json"}, "session_policy:"},
-		{Config{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: " "}, "session_policy:"},
-		{Config{Region: region, Services: ec2, Endpoint: "http://store.internal"}, "endpoint:"},
-		{Config{Region: region, Services: ec2, Endpoint: "https://a:b@store.internal"}, "endpoint:"},
-		{Config{Region: region, Services: ec2, Endpoint: "https://store.internal/path"}, "endpoint:"},
+		{protocol.AWSConfig{Services: ec2}, "region:"},
+		{protocol.AWSConfig{Region: "*", Services: ec2}, "region:"},
+		{protocol.AWSConfig{Region: region}, "services:"},
+		{protocol.AWSConfig{Region: region, Services: []string{"ec2", "s3:GetObject"}}, "services: entry 2"},
+		{protocol.AWSConfig{Region: region, Services: []string{"s3express"}}, "directory buckets"},
+		{protocol.AWSConfig{Region: region, Services: ec2, SessionPolicy: "{}"}, "role_arn: session_policy"},
+		{protocol.AWSConfig{Region: region, Services: ec2, RoleARN: "report"}, "role_arn:"},
+		{protocol.AWSConfig{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: "policy.json"}, "session_policy:"},
+		{protocol.AWSConfig{Region: region, Services: ec2, RoleARN: brokertest.RoleARN, SessionPolicy: " "}, "session_policy:"},
+		{protocol.AWSConfig{Region: region, Services: ec2, Endpoint: "http://store.internal"}, "endpoint:"},
+		{protocol.AWSConfig{Region: region, Services: ec2, Endpoint: "https://a:b@store.internal"}, "endpoint:"},
+		{protocol.AWSConfig{Region: region, Services: ec2, Endpoint: "https://store.internal/path"}, "endpoint:"},
 	} {
 		if _, err := c.config.Compile(); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%v: got %v, want %s", c.config, err, c.want)

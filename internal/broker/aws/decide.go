@@ -8,11 +8,11 @@ import (
 	"slices"
 	"strings"
 
-	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 // checkScope refuses a service or region that the grant does not list.
-func (r *Rules) checkScope(s scope) error {
+func checkScope(r *protocol.AWS, s scope) error {
 	if !slices.Contains(r.Services, s.service) {
 		return fmt.Errorf("the grant does not list the service %q, only %s", s.service, strings.Join(r.Services, ", "))
 	}
@@ -33,26 +33,11 @@ func isGlobal(service string) bool {
 	return false
 }
 
-// hostLabel is how a service's hosts name it.
-func hostLabel(service string) string {
-	switch service {
-	case "ses":
-		return "email"
-	case "iotdata":
-		return "iot"
-	case "memorydb":
-		return "memory-db"
-	case "mobiletargeting":
-		return "pinpoint"
-	}
-	return service
-}
-
 // checkHost refuses a host that is not the service's own: under AWS's domains
 // are also hosts that any customer can run, such as ID.execute-api.REGION. It
 // returns what precedes the service's name, which for S3 is the bucket.
-func (r *Rules) checkHost(host string, s scope) (prefix string, err error) {
-	for _, domain := range r.domains {
+func checkHost(r *protocol.AWS, host string, s scope) (prefix string, err error) {
+	for _, domain := range r.Domains {
 		rest, ok := strings.CutSuffix(host, "."+domain)
 		if !ok {
 			continue
@@ -61,7 +46,7 @@ func (r *Rules) checkHost(host string, s scope) (prefix string, err error) {
 			rest = strings.TrimSuffix(rest, "."+label)
 		}
 		// Variants are such as s3-fips, bedrock-runtime and voice-chime.
-		dot, want := strings.LastIndexByte(rest, '.'), hostLabel(s.service)
+		dot, want := strings.LastIndexByte(rest, '.'), protocol.HostLabel(s.service)
 		if label := rest[dot+1:]; strings.HasPrefix(label, want) || strings.HasSuffix(label, "-"+want) {
 			return rest[:max(dot, 0)], nil
 		}
@@ -95,10 +80,10 @@ func operation(req *http.Request, service string, body []byte) (string, error) {
 		if strings.EqualFold(name, "Action") || strings.EqualFold(name, "Operation") {
 			actions = append(actions, values...)
 		}
-		plain = plain && broker.Only(name, "._-")
+		plain = plain && protocol.Only(name, "._-")
 	}
 	// AWS reads an operation from several places. Here there may be only one.
-	if isIdentity(service) && (!plain || len(actions) != 1 || !broker.Only(actions[0], "")) {
+	if isIdentity(service) && (!plain || len(actions) != 1 || !protocol.Only(actions[0], "")) {
 		return "", fmt.Errorf("a request to %s must be a plain form with one Action", service)
 	}
 	for _, action := range actions {
@@ -110,10 +95,10 @@ func operation(req *http.Request, service string, body []byte) (string, error) {
 		return "GetDataAccess", errMints
 	}
 	// The command picks these names, so one that could mislead gives way to the path.
-	if target := req.Header.Get("X-Amz-Target"); len(actions) == 0 && !isS3(service) && broker.Only(target, "._") {
+	if target := req.Header.Get("X-Amz-Target"); len(actions) == 0 && !isS3(service) && protocol.Only(target, "._") {
 		return target, nil
 	}
-	if len(actions) == 1 && req.URL.Path == "/" && !isS3(service) && broker.Only(actions[0], "") {
+	if len(actions) == 1 && req.URL.Path == "/" && !isS3(service) && protocol.Only(actions[0], "") {
 		return actions[0], nil
 	}
 	return "", nil

@@ -77,7 +77,7 @@ func (b *Broker) assume(ctx context.Context, item *identity) (aws.Credentials, e
 	if b.rules.ExternalID != "" {
 		form.Set("ExternalId", b.rules.ExternalID)
 	}
-	sts := &upstream{host: b.host, dest: cmp.Or(b.rules.endpoint, b.rules.regional("sts"))}
+	sts := &upstream{host: b.host, dest: cmp.Or(b.rules.Server, b.rules.Regional("sts"))}
 	defer sts.close()
 	if err := b.host.Allow(broker.Event{Protocol: "aws", Dest: sts.dest, Action: "assume the grant's role"}); err != nil {
 		return aws.Credentials{}, err

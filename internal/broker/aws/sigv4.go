@@ -17,7 +17,7 @@ import (
 	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 	"github.com/aws/smithy-go/encoding/httpbinding"
 
-	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const (
@@ -47,7 +47,7 @@ func parseClaim(req *http.Request) (claim, error) {
 	}
 	c := claim{headers: parts["SignedHeaders"], signature: parts["Signature"]}
 	credential := strings.Split(parts["Credential"], "/")
-	if len(credential) == 5 && broker.Only(credential[2], "-") && broker.Only(credential[3], "-") {
+	if len(credential) == 5 && protocol.Only(credential[2], "-") && protocol.Only(credential[3], "-") {
 		c.keyID, c.scope = credential[0], scope{credential[1], credential[2], credential[3]}
 	}
 

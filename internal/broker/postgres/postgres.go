@@ -21,55 +21,21 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const (
 	loginTimeout = 30 * time.Second
-	// maxName is where the server cuts a name short, making it another database's.
-	maxName     = 63
-	maxPassword = 1 << 10
+	maxPassword  = 1 << 10
 
 	codeRefused  = "28000" // invalid_authorization_specification
 	codePassword = "28P01" // invalid_password
 	codeUpstream = "08001" // sqlclient_unable_to_establish_sqlconnection
 )
 
-// Config is a grant's postgres table.
-type Config struct {
-	Host      string   `toml:"host"`
-	Databases []string `toml:"databases"`
-}
-
-// Rules are a checked Config.
-type Rules struct {
-	Config
-	dest, name, port string
-}
-
-// Compile checks c.
-func (c Config) Compile() (*Rules, error) {
-	dest, err := broker.ParseDest(c.Host, "5432")
-	if err != nil {
-		return nil, fmt.Errorf("host: %w", err)
-	}
-	if len(c.Databases) == 0 {
-		return nil, errors.New("databases: want at least one name")
-	}
-	for i, name := range c.Databases {
-		if name == "" || name == "*" || len(name) > maxName || strings.ContainsFunc(name, unicode.IsControl) {
-			return nil, fmt.Errorf("databases: entry %d: want one exact name of at most %d bytes", i+1, maxName)
-		}
-	}
-	name, port, _ := net.SplitHostPort(dest)
-	return &Rules{c, dest, name, port}, nil
-}
-
-// Destinations returns the server's host:port.
-func (r *Rules) Destinations() []string { return []string{r.dest} }
-
 // A Broker serves one postgres grant for one run.
 type Broker struct {
-	*Rules
+	*protocol.Postgres
 	host broker.Host
 	user string
 
@@ -78,12 +44,12 @@ type Broker struct {
 }
 
 // New returns a broker for a login item.
-func New(rules *Rules, host broker.Host) (*Broker, error) {
+func New(rules *protocol.Postgres, host broker.Host) (*Broker, error) {
 	user := string(host.Fields["username"].TrimLine().Reveal())
 	if user == "" || strings.ContainsFunc(user, unicode.IsControl) || len(host.Fields["password"].Reveal()) == 0 {
 		return nil, errors.New("a postgres grant needs an item with the fields username and password")
 	}
-	return &Broker{Rules: rules, host: host, user: user, sessions: map[string]*pgconn.PgConn{}}, nil
+	return &Broker{Postgres: rules, host: host, user: user, sessions: map[string]*pgconn.PgConn{}}, nil
 }
 
 // Setup makes a bare "psql" open the first listed database.
@@ -91,8 +57,8 @@ func (b *Broker) Setup() broker.Setup {
 	return broker.Setup{
 		Destinations: b.Destinations(),
 		Env: map[string]string{
-			"PGHOST":     b.name,
-			"PGPORT":     b.port,
+			"PGHOST":     b.Name,
+			"PGPORT":     b.Port,
 			"PGDATABASE": b.Databases[0],
 			"PGUSER":     b.user,
 			"PGPASSWORD": b.host.StandIn,
@@ -125,7 +91,7 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, _ string) {
 		case *pgproto3.SSLRequest:
 			_, _ = client.Write([]byte{'S'})
 			client = tls.Server(conn, &tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-				return b.host.Certificate(b.name)
+				return b.host.Certificate(b.Name)
 			}})
 			defer client.Close()
 		case *pgproto3.CancelRequest:
@@ -190,7 +156,7 @@ func (b *Broker) open(ctx context.Context, client net.Conn, backend *pgproto3.Ba
 	server, state, err := b.login(ctx, database, settings)
 	if err != nil {
 		code, why := explain(err)
-		refuse(code, fmt.Errorf("cannot log in to %s: %s", b.dest, masker.Mask([]byte(why))))
+		refuse(code, fmt.Errorf("cannot log in to %s: %s", b.Dest, masker.Mask([]byte(why))))
 		return
 	}
 	defer state.Conn.Close()
@@ -230,5 +196,5 @@ func sortParameters(parameters map[string]string) (settings map[string]string, e
 }
 
 func (b *Broker) event(action string) broker.Event {
-	return broker.Event{Protocol: "postgres", Dest: b.dest, Action: action}
+	return broker.Event{Protocol: "postgres", Dest: b.Dest, Action: action}
 }

@@ -17,6 +17,7 @@ import (
 	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/broker/brokertest"
 	"abadge-sandbox/internal/mask"
+	"abadge-sandbox/internal/policy/protocol"
 	"abadge-sandbox/internal/secret"
 )
 
@@ -31,13 +32,13 @@ type run struct {
 
 func start(t testing.TB, upstream string, ca *brokertest.CA, user, password string, databases ...string) *run {
 	l := brokertest.Listen(t)
-	rules, err := Config{host + ":" + brokertest.Port(l.Addr().String()), databases}.Compile()
+	rules, err := protocol.PostgresConfig{Host: host + ":" + brokertest.Port(l.Addr().String()), Databases: databases}.Compile()
 	brokertest.Check(t, err)
 	r := &run{home: t.TempDir()}
 	r.Keeper = brokertest.NewKeeper(t, upstream, ca, map[string]string{"username": user, "password": password})
 	b, err := New(rules, r.Host)
 	brokertest.Check(t, err)
-	r.revoke = brokertest.Accept(t, l, func(ctx context.Context, conn net.Conn) { b.Serve(ctx, conn, rules.dest) })
+	r.revoke = brokertest.Accept(t, l, func(ctx context.Context, conn net.Conn) { b.Serve(ctx, conn, rules.Dest) })
 	r.env = b.Setup().Env
 	r.env["PGSSLROOTCERT"], r.env["PGHOSTADDR"] = r.SandboxCA.File, "127.0.0.1"
 	return r
@@ -202,16 +203,18 @@ func TestMaskingAtAnyCut(t *testing.T) {
 }
 
 func TestCompile(t *testing.T) {
-	rules, err := Config{"DB.internal", []string{"app"}}.Compile()
-	if err != nil || rules.dest != "db.internal:5432" {
+	rules, err := protocol.PostgresConfig{Host: "DB.internal", Databases: []string{"app"}}.Compile()
+	if err != nil || rules.Dest != "db.internal:5432" {
 		t.Fatalf("got %v, %v", rules, err)
 	}
 	if _, err := New(rules, broker.Host{Fields: secret.Fields{"password": secret.New([]byte("x"))}}); err == nil {
 		t.Error("an item with no username was accepted")
 	}
-	for _, c := range []Config{
-		{"", []string{"app"}}, {"*.internal", []string{"app"}}, {"/run/postgresql", []string{"app"}}, {"db:x", []string{"app"}},
-		{"db", nil}, {"db", []string{""}}, {"db", []string{"*"}}, {"db", []string{strings.Repeat("a", maxName+1)}},
+	for _, c := range []protocol.PostgresConfig{
+		{Host: "", Databases: []string{"app"}}, {Host: "*.internal", Databases: []string{"app"}},
+		{Host: "/run/postgresql", Databases: []string{"app"}}, {Host: "db:x", Databases: []string{"app"}},
+		{Host: "db", Databases: nil}, {Host: "db", Databases: []string{""}},
+		{Host: "db", Databases: []string{"*"}}, {Host: "db", Databases: []string{strings.Repeat("a", protocol.MaxDatabaseName+1)}},
 	} {
 		if _, err := c.Compile(); err == nil {
 			t.Errorf("%v was accepted", c)

@@ -39,11 +39,11 @@ func (b *Broker) login(ctx context.Context, database string, settings map[string
 	}
 	config.User, config.Password = b.user, string(b.host.Fields["password"].TrimLine().Reveal())
 	config.Database, config.RuntimeParams = database, settings
-	if config.TLSConfig = b.host.TLS(b.name); config.TLSConfig == nil {
+	if config.TLSConfig = b.host.TLS(b.Name); config.TLSConfig == nil {
 		return nil, nil, errors.New("no TLS settings") // nil would mean plain text
 	}
 	config.LookupFunc = func(_ context.Context, host string) ([]string, error) { return []string{host}, nil }
-	config.DialFunc = func(ctx context.Context, _, _ string) (net.Conn, error) { return b.host.Dial(ctx, b.dest) }
+	config.DialFunc = func(ctx context.Context, _, _ string) (net.Conn, error) { return b.host.Dial(ctx, b.Dest) }
 
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()

@@ -2,16 +2,11 @@ package ssh
 
 import (
 	"errors"
-	"slices"
 	"strings"
 	"unicode"
 
-	"abadge-sandbox/internal/broker"
-	"abadge-sandbox/internal/pattern"
+	"abadge-sandbox/internal/policy/protocol"
 )
-
-// bare is the punctuation that no shell treats specially.
-const bare = "-_./:,+@"
 
 // A word is one argument of a remote command line.
 type word struct {
@@ -20,8 +15,8 @@ type word struct {
 }
 
 // command returns the line to send for the one that the client asked for.
-func (r *Rules) command(line string) (string, error) {
-	if !r.restricted() {
+func command(r *protocol.SSH, line string) (string, error) {
+	if !r.Restricted() {
 		return line, nil
 	}
 	words, err := split(line)
@@ -32,7 +27,7 @@ func (r *Rules) command(line string) (string, error) {
 	for i, w := range words {
 		args[i] = w.text
 	}
-	if !slices.ContainsFunc(r.commands, func(p *pattern.Pattern) bool { return p.Match(args) }) {
+	if !r.Lists(args) {
 		return "", errors.New("the command is not among the grant's ssh commands")
 	}
 	return join(words), nil
@@ -88,7 +83,7 @@ func join(words []word) string {
 	texts := make([]string, len(words))
 	for i, w := range words {
 		// zsh expands a leading "=". The program has none, so nothing is an assignment.
-		if !w.quoted && broker.Only(w.text, bare+"=") && w.text[0] != '=' {
+		if !w.quoted && protocol.Only(w.text, protocol.Bare+"=") && w.text[0] != '=' {
 			texts[i] = w.text
 		} else {
 			texts[i] = "'" + escape.Replace(w.text) + "'"

@@ -8,6 +8,7 @@ import (
 
 	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/broker/brokertest"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 func TestSplitAndJoin(t *testing.T) {
@@ -54,7 +55,7 @@ func TestShellsReadWhatWasMatched(t *testing.T) {
 }
 
 func TestCompile(t *testing.T) {
-	rules, err := Config{Hosts: []string{"a@Web.Example.", "b@web.example:22", "ops@corp@127.0.0.1:2222"}, KnownHosts: "/k"}.Compile(nil)
+	rules, err := protocol.SSHConfig{Hosts: []string{"a@Web.Example.", "b@web.example:22", "ops@corp@127.0.0.1:2222"}, KnownHosts: "/k"}.Compile(nil)
 	if err != nil || !slices.Equal(rules.Destinations(), []string{"127.0.0.1:2222", "web.example:22"}) {
 		t.Fatalf("got %v, %v", rules, err)
 	}
@@ -63,21 +64,21 @@ func TestCompile(t *testing.T) {
 	}
 	hosts := []string{"a@h"}
 	for _, c := range []struct {
-		config Config
+		config protocol.SSHConfig
 		want   string
 	}{
-		{Config{}, "hosts: want at least one"},
-		{Config{Hosts: []string{"h:22"}}, "hosts: entry 1"},
-		{Config{Hosts: []string{"a@h", "a@*.example"}}, "hosts: entry 2"},
-		{Config{Hosts: []string{"a\nProxyCommand x@h"}}, "hosts: entry 1"},
-		{Config{Hosts: []string{"a@h:0"}}, "want a port"},
-		{Config{Hosts: []string{"a@"}}, "want a host name"},
-		{Config{Hosts: hosts}, "known_hosts: want the path"},
-		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{}}, "commands: want at least one"},
-		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{}}}, "fixed program"},
-		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df -h"}}}, "fixed program"},
-		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"{any}"}}}, "fixed program"},
-		{Config{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df", "{dir}"}}}, "not in params"},
+		{protocol.SSHConfig{}, "hosts: want at least one"},
+		{protocol.SSHConfig{Hosts: []string{"h:22"}}, "hosts: entry 1"},
+		{protocol.SSHConfig{Hosts: []string{"a@h", "a@*.example"}}, "hosts: entry 2"},
+		{protocol.SSHConfig{Hosts: []string{"a\nProxyCommand x@h"}}, "hosts: entry 1"},
+		{protocol.SSHConfig{Hosts: []string{"a@h:0"}}, "want a port"},
+		{protocol.SSHConfig{Hosts: []string{"a@"}}, "want a host name"},
+		{protocol.SSHConfig{Hosts: hosts}, "known_hosts: want the path"},
+		{protocol.SSHConfig{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{}}, "commands: want at least one"},
+		{protocol.SSHConfig{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{}}}, "fixed program"},
+		{protocol.SSHConfig{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df -h"}}}, "fixed program"},
+		{protocol.SSHConfig{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"{any}"}}}, "fixed program"},
+		{protocol.SSHConfig{Hosts: hosts, KnownHosts: "/k", Commands: [][]string{{"df", "{dir}"}}}, "not in params"},
 	} {
 		if _, err := c.config.Compile(nil); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%v: got %v, want %s", c.config, err, c.want)
@@ -86,7 +87,7 @@ func TestCompile(t *testing.T) {
 }
 
 func BenchmarkNew(b *testing.B) {
-	rules, err := Config{Hosts: []string{"a@h"}, KnownHosts: "/k"}.Compile(nil)
+	rules, err := protocol.SSHConfig{Hosts: []string{"a@h"}, KnownHosts: "/k"}.Compile(nil)
 	brokertest.Check(b, err)
 	host := brokertest.NewKeeper(b, "", nil, map[string]string{"password": "x"}).Host
 	for b.Loop() {

@@ -14,6 +14,8 @@ import (
 
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/crypto/ssh/knownhosts"
+
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const byteOrderMark = "\ufeff"
@@ -26,7 +28,7 @@ type hostKeys struct {
 }
 
 // CheckKnownHosts reports the first listed host that file has no key for.
-func (r *Rules) CheckKnownHosts(file []byte) error {
+func CheckKnownHosts(r *protocol.SSH, file []byte) error {
 	for _, dest := range r.Destinations() {
 		if _, err := findHostKeys(file, dest); err != nil {
 			return err

@@ -40,7 +40,7 @@ type text struct{ Text string }
 func (s *session) serve(channel ssh.NewChannel, upstream *ssh.Client) {
 	remote, fromRemote, err := upstream.OpenChannel("session", nil)
 	if err != nil {
-		_ = channel.Reject(ssh.ConnectionFailed, broker.Prefix+s.account.dest+" opened no session")
+		_ = channel.Reject(ssh.ConnectionFailed, broker.Prefix+s.account.Dest+" opened no session")
 		return
 	}
 	client, fromClient, err := channel.Accept()
@@ -70,7 +70,7 @@ func (s *session) request(req *ssh.Request) bool {
 	case "signal", "window-change":
 	case "env", "pty-req", "break":
 		// A variable can steer a listed program, and a terminal makes it start a pager.
-		if s.rules.restricted() {
+		if s.rules.Restricted() {
 			return false
 		}
 	case "auth-agent-req@openssh.com", "x11-req":
@@ -96,9 +96,9 @@ func (s *session) start(req *ssh.Request) bool {
 	var err error
 	switch {
 	case req.Type == "exec":
-		asked.Text, err = s.rules.command(asked.Text)
+		asked.Text, err = command(s.rules, asked.Text)
 		payload = ssh.Marshal(asked)
-	case s.rules.restricted():
+	case s.rules.Restricted():
 		err = errOnlyCommands
 	default:
 		payload = req.Payload
@@ -145,7 +145,7 @@ func (s *session) answer(requests <-chan *ssh.Request) {
 	select {
 	case <-closed:
 		if exit.Type == "" {
-			fmt.Fprintf(s.client.Stderr(), "%s%s gave no exit status; the outcome is unknown\n", broker.Prefix, s.account.dest)
+			fmt.Fprintf(s.client.Stderr(), "%s%s gave no exit status; the outcome is unknown\n", broker.Prefix, s.account.Dest)
 		}
 	case <-time.After(10 * pause):
 		// The command has closed its output and goes on.

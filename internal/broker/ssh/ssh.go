@@ -19,6 +19,7 @@ import (
 	"golang.org/x/crypto/ssh/knownhosts"
 
 	"abadge-sandbox/internal/broker"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const (
@@ -31,7 +32,7 @@ const (
 
 // A Broker serves one ssh grant for one run.
 type Broker struct {
-	rules      *Rules
+	rules      *protocol.SSH
 	knownHosts []byte
 	host       broker.Host
 	signer     func() (ssh.Signer, error) // on first use: a passphrase takes long to check
@@ -44,7 +45,7 @@ type Broker struct {
 
 // New returns a broker for an ssh_key or login item. knownHosts is the content
 // of the file that the grant names.
-func New(rules *Rules, knownHosts []byte, host broker.Host) (*Broker, error) {
+func New(rules *protocol.SSH, knownHosts []byte, host broker.Host) (*Broker, error) {
 	if len(host.Fields["private_key"].Reveal())+len(host.Fields["password"].Reveal()) == 0 {
 		return nil, errors.New("an ssh grant needs an item with the field private_key or password")
 	}
@@ -78,9 +79,9 @@ func (b *Broker) Setup() broker.Setup {
 	wire := b.standIn.Marshal()
 	identity := fmt.Sprintf("~/.ssh/standin-%x", wire[len(wire)-4:])
 	var config strings.Builder
-	for _, a := range b.rules.accounts {
-		host, port, _ := net.SplitHostPort(a.dest)
-		fmt.Fprintf(&config, "Host %s\n\tUser %s\n\tPort %s\n\tIdentityFile %s\n", host, a.user, port, identity)
+	for _, a := range b.rules.Accounts {
+		host, port, _ := net.SplitHostPort(a.Dest)
+		fmt.Fprintf(&config, "Host %s\n\tUser %s\n\tPort %s\n\tIdentityFile %s\n", host, a.User, port, identity)
 	}
 	return broker.Setup{
 		Destinations: dests,
@@ -109,8 +110,8 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, dest string) {
 	}
 	config := &ssh.ServerConfig{
 		PublicKeyCallback: func(meta ssh.ConnMetadata, key ssh.PublicKey) (*ssh.Permissions, error) {
-			a := account{meta.User(), dest}
-			if !slices.Contains(b.rules.accounts, a) {
+			a := account{User: meta.User(), Dest: dest}
+			if !slices.Contains(b.rules.Accounts, protocol.Account(a)) {
 				return nil, refuse(a, fmt.Errorf("the grant does not list this user for %s", dest))
 			}
 			if !holds([]ssh.PublicKey{b.standIn}, key) {
@@ -119,7 +120,7 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, dest string) {
 			return nil, nil
 		},
 		VerifiedPublicKeyCallback: func(meta ssh.ConnMetadata, _ ssh.PublicKey, _ *ssh.Permissions, _ string) (*ssh.Permissions, error) {
-			a := account{meta.User(), dest}
+			a := account{User: meta.User(), Dest: dest}
 			err := b.host.Allow(a.event("login"))
 			if err == nil {
 				upstream, err = b.login(ctx, a)
@@ -142,7 +143,7 @@ func (b *Broker) Serve(ctx context.Context, conn net.Conn, dest string) {
 	_ = conn.SetDeadline(time.Time{})
 	// A host that has stalled keeps relay from noticing that conn is closed.
 	defer context.AfterFunc(ctx, func() { hangUp(upstream) })()
-	b.relay(account{client.User(), dest}, channels, requests, upstream)
+	b.relay(account{User: client.User(), Dest: dest}, channels, requests, upstream)
 }
 
 var errForwarding = errors.New("forwarding is never allowed")
@@ -183,7 +184,9 @@ func hangUp(upstream *ssh.Client) *time.Timer {
 	return time.AfterFunc(hangUpTime, func() { upstream.Close() })
 }
 
+type account protocol.Account
+
 func (a account) event(action string) broker.Event {
 	// The user is the client's text until it has been found in the list.
-	return broker.Event{Protocol: "ssh", Dest: a.dest, Action: fmt.Sprintf("%.64s: %s", a.user, action)}
+	return broker.Event{Protocol: "ssh", Dest: a.Dest, Action: fmt.Sprintf("%.64s: %s", a.User, action)}
 }

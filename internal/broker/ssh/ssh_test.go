@@ -11,6 +11,7 @@ import (
 
 	"abadge-sandbox/internal/broker/brokertest"
 	"abadge-sandbox/internal/pattern"
+	"abadge-sandbox/internal/policy/protocol"
 )
 
 const user = brokertest.SSHUser
@@ -41,7 +42,7 @@ func start(t *testing.T, server *brokertest.SSHD, g grant) *run {
 	params := pattern.Params{}
 	brokertest.Check(t, params.Add("text", ".*"))
 	dest := "localhost:" + r.port
-	rules, err := Config{Hosts: []string{user + "@" + dest}, KnownHosts: "/k", Commands: g.commands}.Compile(params)
+	rules, err := protocol.SSHConfig{Hosts: []string{user + "@" + dest}, KnownHosts: "/k", Commands: g.commands}.Compile(params)
 	brokertest.Check(t, err)
 	r.Keeper = brokertest.NewKeeper(t, server.Addr, nil, g.fields)
 	b, err := New(rules, []byte(strings.ReplaceAll(g.knownHosts, "NAME", "[localhost]:"+r.port)), r.Host)

@@ -16,7 +16,7 @@ import (
 // login makes the keeper's own connection. The library authenticates only
 // after the host key has been accepted.
 func (b *Broker) login(ctx context.Context, a account) (*ssh.Client, error) {
-	known, err := findHostKeys(b.knownHosts, a.dest)
+	known, err := findHostKeys(b.knownHosts, a.Dest)
 	if err != nil {
 		return nil, err
 	}
@@ -26,15 +26,15 @@ func (b *Broker) login(ctx context.Context, a account) (*ssh.Client, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, loginTimeout)
 	defer cancel()
-	conn, err := b.host.Dial(ctx, a.dest)
+	conn, err := b.host.Dial(ctx, a.Dest)
 	if err != nil {
-		return nil, fmt.Errorf("cannot reach %s: %w", a.dest, err)
+		return nil, fmt.Errorf("cannot reach %s: %w", a.Dest, err)
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 
 	verdict := make(chan error, 1) // of the first key exchange
-	c, channels, requests, err := ssh.NewClientConn(conn, a.dest, &ssh.ClientConfig{
-		User:              a.user,
+	c, channels, requests, err := ssh.NewClientConn(conn, a.Dest, &ssh.ClientConfig{
+		User:              a.User,
 		Auth:              auth,
 		HostKeyAlgorithms: known.algorithms(),
 		HostKeyCallback: func(dest string, remote net.Addr, key ssh.PublicKey) error {
@@ -54,15 +54,15 @@ func (b *Broker) login(ctx context.Context, a account) (*ssh.Client, error) {
 	if mismatch, ok := errors.AsType[*ssh.AlgorithmNegotiationError](err); ok && mismatch.What == "host key" {
 		return nil, fmt.Errorf("%w: %s has no key of a type that known_hosts lists for it", errHostKey, known.name)
 	} else if ok {
-		return nil, fmt.Errorf("%s offers no supported algorithm for %s", a.dest, mismatch.What)
+		return nil, fmt.Errorf("%s offers no supported algorithm for %s", a.Dest, mismatch.What)
 	}
 	if len(verdict) == 0 {
-		return nil, fmt.Errorf("%s did not complete an SSH handshake", a.dest)
+		return nil, fmt.Errorf("%s did not complete an SSH handshake", a.Dest)
 	}
 	if err := <-verdict; err != nil {
 		return nil, err
 	}
-	return nil, fmt.Errorf("%s did not accept the item's credential for %s", a.dest, a.user)
+	return nil, fmt.Errorf("%s did not accept the item's credential for %s", a.Dest, a.User)
 }
 
 func (b *Broker) authMethods() ([]ssh.AuthMethod, error) {

@@ -1,4 +1,4 @@
-package plugin
+package upstream
 
 import (
 	"errors"
@@ -11,9 +11,9 @@ import (
 	"golang.org/x/net/http/httpguts"
 )
 
-// Settings is the part of a policy's [plugin.NAME] table that says what to
+// PluginSettings is the part of a policy's [plugin.NAME] table that says what to
 // connect to, as whom, and which tools to offer.
-type Settings struct {
+type PluginSettings struct {
 	URL    string  `toml:"url"`
 	Item   string  `toml:"item"`
 	Field  string  `toml:"field"`
@@ -35,17 +35,24 @@ type OAuth2 struct {
 	Params   map[string]string `toml:"params"` // such as resource or audience
 }
 
-// CheckName reports whether a plugin's name can lead its tools' names: the
+// The fields of an OAuth 2 item.
+const (
+	FieldClientID     = "client_id"
+	FieldClientSecret = "client_secret"
+	FieldRefreshToken = "refresh_token"
+)
+
+// CheckPluginName reports whether a plugin's name can lead its tools' names: the
 // first "__" in those must be the one that follows it.
-func CheckName(name string) error {
-	if name == "" || len(name) > 24 || strings.ContainsFunc(name, unsafeInName) || strings.Contains(name+"_", "__") {
+func CheckPluginName(name string) error {
+	if name == "" || len(name) > 24 || strings.ContainsFunc(name, UnsafeInName) || strings.Contains(name+"_", "__") {
 		return errors.New(`the name must be up to 24 letters, digits, "-" and "_", with no "__" and no "_" at the end`)
 	}
 	return nil
 }
 
 // Check reports the first mistake in s. It does no I/O.
-func (s Settings) Check() error {
+func (s PluginSettings) Check() error {
 	switch {
 	case len(s.Tools) == 0 || slices.Contains(s.Tools, ""):
 		return errors.New(`tools is required, such as ["search_*", "get_issue"]`)
@@ -61,7 +68,7 @@ func (s Settings) Check() error {
 	return nil
 }
 
-func (s Settings) checkHTTP() error {
+func (s PluginSettings) checkHTTP() error {
 	header := textproto.CanonicalMIMEHeaderKey(s.Header)
 	switch {
 	case !safeURL(s.URL):
@@ -82,7 +89,7 @@ func (s Settings) checkHTTP() error {
 	case !safeURL(s.OAuth2.TokenURL):
 		return errors.New("oauth2.token_url " + safeURLRule)
 	}
-	for _, name := range []string{"grant_type", "scope", fieldClientID, fieldClientSecret, FieldRefreshToken} {
+	for _, name := range []string{"grant_type", "scope", FieldClientID, FieldClientSecret, FieldRefreshToken} {
 		if _, ok := s.OAuth2.Params[name]; ok {
 			return errors.New("oauth2.params may not set " + name)
 		}
@@ -101,20 +108,20 @@ func safeURL(text string) bool {
 	return u.Scheme == "https" || u.Scheme == "http" && ip.IsLoopback()
 }
 
-// allows reports whether tools admits the upstream's tool of that name.
-func (s Settings) allows(tool string) bool {
-	return slices.ContainsFunc(s.Tools, func(pattern string) bool { return matches(pattern, tool) })
+// Allows reports whether tools admits the upstream's tool of that name.
+func (s PluginSettings) Allows(tool string) bool {
+	return slices.ContainsFunc(s.Tools, func(pattern string) bool { return Matches(pattern, tool) })
 }
 
 // MayOffer reports whether PLUGIN__name could be among the tools offered. A name
 // that ends like a respelled one says too little of the upstream's to judge.
-func (s Settings) MayOffer(name string) bool {
+func (s PluginSettings) MayOffer(name string) bool {
 	stem := strings.TrimRight(name, "0123456789abcdef")
-	return s.allows(name) || len(name)-len(stem) == 8 && strings.HasSuffix(stem, "_")
+	return s.Allows(name) || len(name)-len(stem) == 8 && strings.HasSuffix(stem, "_")
 }
 
-// matches knows one wildcard: "*" is any text, slashes included.
-func matches(pattern, name string) bool {
+// Matches knows one wildcard: "*" is any text, slashes included.
+func Matches(pattern, name string) bool {
 	parts := strings.Split(pattern, "*")
 	rest, ok := strings.CutPrefix(name, parts[0])
 	if len(parts) == 1 {
@@ -126,4 +133,9 @@ func matches(pattern, name string) bool {
 		}
 	}
 	return ok && strings.HasSuffix(rest, parts[len(parts)-1])
+}
+
+// UnsafeInName reports whether r may not be in the name of a tool.
+func UnsafeInName(r rune) bool {
+	return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && r != '_' && r != '-'
 }

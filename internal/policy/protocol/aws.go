@@ -1,4 +1,4 @@
-package aws
+package protocol
 
 import (
 	"bytes"
@@ -8,15 +8,13 @@ import (
 	"net/url"
 	"slices"
 	"strings"
-
-	"abadge-sandbox/internal/broker"
 )
 
 // maxSessionPolicy is STS's limit, in characters.
 const maxSessionPolicy = 2048
 
-// Config is a grant's aws table.
-type Config struct {
+// AWSConfig is a grant's aws table.
+type AWSConfig struct {
 	Region        string   `toml:"region"`
 	Services      []string `toml:"services"`
 	RoleARN       string   `toml:"role_arn"`
@@ -25,29 +23,29 @@ type Config struct {
 	Endpoint      string   `toml:"endpoint"`
 }
 
-// Rules are a checked Config.
-type Rules struct {
-	Config
-	endpoint string   // host:port, if every request goes to one server
-	domains  []string // under which the region's services live
+// AWS is a checked AWSConfig.
+type AWS struct {
+	AWSConfig
+	Server  string   // host:port, if every request goes to one server
+	Domains []string // under which the region's services live
 }
 
 // Compile checks c.
-func (c Config) Compile() (*Rules, error) {
-	r := &Rules{Config: c, domains: []string{"amazonaws.com", "api.aws"}}
-	if !broker.Only(c.Region, "-") || c.Region != strings.ToLower(c.Region) {
+func (c AWSConfig) Compile() (*AWS, error) {
+	r := &AWS{AWSConfig: c, Domains: []string{"amazonaws.com", "api.aws"}}
+	if !Only(c.Region, "-") || c.Region != strings.ToLower(c.Region) {
 		return nil, errors.New(`region: want one region, such as "eu-west-1"`)
 	}
 	if strings.HasPrefix(c.Region, "cn-") {
-		r.domains = []string{"amazonaws.com.cn", "api.amazonwebservices.com.cn"}
+		r.Domains = []string{"amazonaws.com.cn", "api.amazonwebservices.com.cn"}
 	} else if strings.HasPrefix(c.Region, "eusc-") {
-		r.domains = []string{"amazonaws.eu"}
+		r.Domains = []string{"amazonaws.eu"}
 	}
 	if len(c.Services) == 0 {
 		return nil, errors.New(`services: want at least one signing name, such as "ec2" or "s3"`)
 	}
 	for i, name := range c.Services {
-		if !broker.Only(name, "-") || len(name) < 2 || name != strings.ToLower(name) {
+		if !Only(name, "-") || len(name) < 2 || name != strings.ToLower(name) {
 			return nil, fmt.Errorf(`services: entry %d: want a signing name, such as "ec2" or "s3"`, i+1)
 		}
 		if name == "s3express" {
@@ -57,7 +55,7 @@ func (c Config) Compile() (*Rules, error) {
 	if c.RoleARN == "" && c.SessionPolicy+c.ExternalID != "" {
 		return nil, errors.New("role_arn: session_policy and external_id need it")
 	}
-	if c.RoleARN != "" && (!strings.HasPrefix(c.RoleARN, "arn:") || !strings.Contains(c.RoleARN, ":role/") || !broker.Only(c.RoleARN, ":/+=,.@_-")) {
+	if c.RoleARN != "" && (!strings.HasPrefix(c.RoleARN, "arn:") || !strings.Contains(c.RoleARN, ":role/") || !Only(c.RoleARN, ":/+=,.@_-")) {
 		return nil, errors.New(`role_arn: want "arn:aws:iam::ACCOUNT:role/NAME"`)
 	}
 	if c.SessionPolicy != "" {
@@ -72,7 +70,7 @@ func (c Config) Compile() (*Rules, error) {
 		if err != nil || strings.TrimSuffix(c.Endpoint, "/") != "https://"+u.Host {
 			return nil, errors.New(`endpoint: want "https://HOST" or "https://HOST:PORT"`)
 		}
-		if r.endpoint, err = broker.ParseDest(u.Host, "443"); err != nil {
+		if r.Server, err = ParseDest(u.Host, "443"); err != nil {
 			return nil, fmt.Errorf("endpoint: %w", err)
 		}
 	}
@@ -82,24 +80,40 @@ func (c Config) Compile() (*Rules, error) {
 // Destinations covers all of AWS, so that a request for another service or
 // region gets a reason and not a failed look-up. The usual hosts are also named
 // exactly, which lets them have private addresses, as VPC endpoints do.
-func (r *Rules) Destinations() []string {
+func (r *AWS) Destinations() []string {
 	var dests []string
-	for _, domain := range r.domains {
+	for _, domain := range r.Domains {
 		dests = append(dests, "*."+domain+":443")
 	}
 	for _, service := range r.Services {
-		dests = append(dests, r.regional(service))
+		dests = append(dests, r.Regional(service))
 	}
 	if r.RoleARN != "" {
-		dests = append(dests, r.regional("sts"))
+		dests = append(dests, r.Regional("sts"))
 	}
-	if r.endpoint != "" {
-		dests = append(dests, r.endpoint)
+	if r.Server != "" {
+		dests = append(dests, r.Server)
 	}
 	slices.Sort(dests)
 	return slices.Compact(dests)
 }
 
-func (r *Rules) regional(service string) string {
-	return hostLabel(service) + "." + r.Region + "." + r.domains[0] + ":443"
+// Regional returns the host:port of service in the grant's region.
+func (r *AWS) Regional(service string) string {
+	return HostLabel(service) + "." + r.Region + "." + r.Domains[0] + ":443"
+}
+
+// HostLabel is how a service's hosts name it.
+func HostLabel(service string) string {
+	switch service {
+	case "ses":
+		return "email"
+	case "iotdata":
+		return "iot"
+	case "memorydb":
+		return "memory-db"
+	case "mobiletargeting":
+		return "pinpoint"
+	}
+	return service
 }

@@ -1,4 +1,6 @@
-package source
+// Package upstream checks the settings of the servers that the keeper itself
+// logs in to: Vault and plugins. It does no I/O, so the policy needs no client.
+package upstream
 
 import (
 	"errors"
@@ -8,8 +10,8 @@ import (
 	"unicode"
 )
 
-// Settings is the policy's [vault] table.
-type Settings struct {
+// VaultSettings is the policy's [vault] table.
+type VaultSettings struct {
 	Address   string  `toml:"address"`
 	Namespace string  `toml:"namespace"`
 	CAFile    string  `toml:"ca_file"`
@@ -40,7 +42,7 @@ type Location struct {
 }
 
 // Check reports the first mistake in s. It does no I/O.
-func (s Settings) Check() error {
+func (s VaultSettings) Check() error {
 	u, err := url.Parse(s.Address)
 	if err != nil || u.Hostname() == "" || u.User != nil || strings.ContainsAny(s.Address, "?#") {
 		return errors.New("address must be a URL such as https://vault.internal:8200")
