@@ -195,9 +195,10 @@ func TestToolsSuitEveryClient(t *testing.T) {
 		if !isString || s["oneOf"] != nil || s["anyOf"] != nil || s["allOf"] != nil || s["additionalProperties"] != nil {
 			t.Errorf("%s: %v", path, schema)
 		}
-		if kind == "array" {
+		switch kind {
+		case "array":
 			check(path+"[]", s["items"])
-		} else if kind == "object" {
+		case "object":
 			for name, property := range s["properties"].(map[string]any) {
 				check(path+"."+name, property)
 			}

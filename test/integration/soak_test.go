@@ -104,7 +104,7 @@ func (a soakAgent) call(c *client, s *webService, random *rand.Rand) string {
 			return refusal.Message
 		}
 		id := decode[wire.Mount](c.t, text).MountID
-		defer c.try("release_mount", args{"mountId": id})
+		defer func() { _, _ = c.try("release_mount", args{"mountId": id}) }()
 		use = withMount(id, a.check("$(cat $1)"))
 	case 2:
 		use = shell(curlWithToken + "-f " + s.url + "/" + a.name).with(args{"itemId": a.name})
