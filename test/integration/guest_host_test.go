@@ -216,6 +216,7 @@ func testCredential(_ *testing.T, m machine) {
 			shred -u /var/lib/abadge-sandbox/key; systemctl restart abadge-sandbox`
 		withKey = "systemd-run --quiet --pipe --same-dir -p LoadCredentialEncrypted=abadge-sandbox.key abadge-sandbox"
 	)
+	m.grants(grant("a", "open", "token"))
 	m.sh("mkdir -p /etc/credstore.encrypted; %s", seal)
 	m.mcp().exits(0, holdsValue(canary))
 	m.as("root", "echo words | abadge-sandbox backup --passphrase backup.age").fails(1, "systemd credential")
