@@ -218,7 +218,8 @@ func (m machine) ranOnce(c *client, id string) {
 	if r := call[wire.Run](c, "get_run", args{"callId": id}); r.Status != wire.Unknown && r.Status != wire.Cancelled {
 		m.t.Errorf("the run is %s", r.Status)
 	}
-	c.try("use_secret", counted(id))
+	// Whether the repeat gets the first result or a refusal, the count below decides.
+	_, _ = c.try("use_secret", counted(id))
 	c.exits(0, holdsValue(canary))
 	if lines := m.sh("wc -l <%s/%s", m.workspace, id); lines != "1" {
 		m.t.Errorf("the command ran %s times", lines)
