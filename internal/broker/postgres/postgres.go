@@ -183,6 +183,9 @@ func sortParameters(parameters map[string]string) (settings map[string]string, e
 		// Some servers that speak this protocol ignore the case of names.
 		switch lower := strings.ToLower(name); {
 		case lower == "user" || lower == "database":
+		case name == "":
+			// It ends the list. PgBouncer would miss the database, and open the user's.
+			return nil, nil, errors.New("a startup parameter has no name")
 		case lower == "replication":
 			// A physical stream or base backup holds every database.
 			return nil, nil, errors.New("replication connections are never allowed")

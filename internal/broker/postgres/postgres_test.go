@@ -182,6 +182,16 @@ func TestImpostors(t *testing.T) {
 	}
 }
 
+func TestParameterWithNoName(t *testing.T) {
+	r := start(t, brokertest.StartImpostor(t, nil).Addr, brokertest.NewCA(t), "ops", "password", "app")
+	config, err := pgconn.ParseConfig(fmt.Sprintf("host=127.0.0.1 port=%s sslmode=disable user=ops dbname=app password=%s", r.env["PGPORT"], r.StandIn))
+	brokertest.Check(t, err)
+	config.RuntimeParams[""] = "x"
+	if _, err := pgconn.ConnectConfig(t.Context(), config); !strings.Contains(fmt.Sprint(err), "has no name") || r.Dials.Load() != 0 {
+		t.Errorf("got %v, after %d connections", err, r.Dials.Load())
+	}
+}
+
 func TestMaskingAtAnyCut(t *testing.T) {
 	const password = "a password of some length"
 	stream := func(text string) (b []byte) {
