@@ -3,6 +3,7 @@ package postgres
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -190,6 +191,18 @@ func TestParameterWithNoName(t *testing.T) {
 	if _, err := pgconn.ConnectConfig(t.Context(), config); !strings.Contains(fmt.Sprint(err), "has no name") || r.Dials.Load() != 0 {
 		t.Errorf("got %v, after %d connections", err, r.Dials.Load())
 	}
+}
+
+func TestHugeMessageAtLogin(t *testing.T) {
+	ca, l := brokertest.NewCA(t), brokertest.Listen(t)
+	brokertest.Accept(t, l, func(_ context.Context, conn net.Conn) {
+		_, _ = pgproto3.NewBackend(conn, conn).ReceiveStartupMessage()
+		_, _ = conn.Write([]byte{'S'})
+		conn = tls.Server(conn, ca.Server())
+		_, _ = pgproto3.NewBackend(conn, conn).ReceiveStartupMessage()
+		_, _ = conn.Write([]byte{'N', 0x10, 0, 0, 4}) // the head of a notice of 256 MiB
+	})
+	start(t, l.Addr().String(), ca, "ops", "password", "app").sh(`psql -c select`).Want(t, 2, "invalid body length")
 }
 
 func TestMaskingAtAnyCut(t *testing.T) {

@@ -22,6 +22,9 @@ const (
 	// A server that has not closed this long after the client left is still at work.
 	idleTime   = 100 * time.Millisecond
 	cancelTime = 500 * time.Millisecond
+
+	// maxLoginMessage bounds what the library allocates on the word of a header.
+	maxLoginMessage = 1 << 20
 )
 
 // fixed names every setting that the library would otherwise take from the
@@ -38,7 +41,7 @@ func (b *Broker) login(ctx context.Context, database string, settings map[string
 		return nil, nil, errors.New("the daemon's environment has a PG variable that cannot be used")
 	}
 	config.User, config.Password = b.user, string(b.host.Fields["password"].TrimLine().Reveal())
-	config.Database, config.RuntimeParams = database, settings
+	config.Database, config.RuntimeParams, config.MaxProtocolMessageBodyLen = database, settings, maxLoginMessage
 	if config.TLSConfig = b.host.TLS(b.Name); config.TLSConfig == nil {
 		return nil, nil, errors.New("no TLS settings") // nil would mean plain text
 	}
