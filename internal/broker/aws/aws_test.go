@@ -249,6 +249,18 @@ func TestRefusals(t *testing.T) {
 	r.call("sts", sts, "Action=GetCallerIdentity").Want(t, 200, "123456789012:user")
 }
 
+func TestAuditNamesWhatWasSent(t *testing.T) {
+	r := start(t, protocol.AWSConfig{Services: []string{"dynamodb", "ec2", "lambda"}})
+	r.call("dynamodb", "POST "+at("dynamodb"), "{}", "X-Amz-Target: DynamoDB.ListTables")
+	r.call("ec2", "GET "+at("ec2")+"/?Action=DescribeRegions", "")
+	r.WantEvents(t, "dynamodb DynamoDB.ListTables []", "ec2 DescribeRegions []")
+
+	r.call("lambda", "DELETE "+at("lambda")+"/functions/f", "", "X-Amz-Target: ListFunctions")
+	r.call("dynamodb", "POST "+at("dynamodb")+"/?Action=ListTables", "{}", "X-Amz-Target: DynamoDB.DeleteTable")
+	r.call("ec2", "POST "+at("ec2")+"/?Action=DescribeRegions", "Action=RunInstances", "Content-Type: text/plain")
+	r.WantEvents(t, "lambda DELETE /functions/f []", "dynamodb POST / []", "ec2 POST / []")
+}
+
 func TestWrongCertificate(t *testing.T) {
 	for _, role := range []string{"", brokertest.RoleARN} {
 		r := start(t, protocol.AWSConfig{Services: []string{"ec2"}, RoleARN: role})

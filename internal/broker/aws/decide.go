@@ -94,12 +94,11 @@ func operation(req *http.Request, service string, body []byte) (string, error) {
 	if isS3(service) && strings.Contains(strings.ToLower(req.Host), "s3-control") && strings.Contains(strings.ToLower(req.URL.Path), "dataaccess") {
 		return "GetDataAccess", errMints
 	}
-	// The command picks these names, so one that could mislead gives way to the path.
-	if target := req.Header.Get("X-Amz-Target"); len(actions) == 0 && !isS3(service) && protocol.Only(target, "._") {
-		return target, nil
-	}
-	if len(actions) == 1 && req.URL.Path == "/" && !isS3(service) && protocol.Only(actions[0], "") {
-		return actions[0], nil
+	// The command picks these names, so one that could mislead gives way to the
+	// path: one beside a path or another name, or beside a body that was not read.
+	names, unread := slices.Concat(actions, req.Header["X-Amz-Target"]), req.ContentLength != 0 && !isForm(req) && !isIdentity(service)
+	if len(names) == 1 && req.URL.Path == "/" && !isS3(service) && protocol.Only(names[0], "._") && (len(actions) == 0 || !unread) {
+		return names[0], nil
 	}
 	return "", nil
 }
