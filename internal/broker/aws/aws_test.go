@@ -220,6 +220,7 @@ func TestRefusals(t *testing.T) {
 		{"not an endpoint of ec2", "ec2", "GET https://ec2.eu-west-1.s3.amazonaws.com", "", nil},
 		{"not an endpoint of ec2", "ec2", "GET https://ec2-192-0-2-1.eu-west-1.compute.amazonaws.com", "", nil},
 		{"not an endpoint of ec2", "ec2", "GET https://ec2.us-west-2.amazonaws.com", "", nil},
+		{"directory buckets", "s3", "GET " + at("b--euw1-az1--x-s3.s3express-euw1-az1") + "/?session", "", nil},
 		{"must agree", "ec2", "GET " + at("ec2"), "", []string{"Host: sts.amazonaws.com"}},
 		{"TRACE", "ec2", "TRACE " + at("ec2"), "", nil},
 		{"upgrades", "ec2", "GET " + at("ec2"), "", []string{"Upgrade: websocket"}},

@@ -47,7 +47,11 @@ func checkHost(r *protocol.AWS, host string, s scope) (prefix string, err error)
 		}
 		// Variants are such as s3-fips, bedrock-runtime and voice-chime.
 		dot, want := strings.LastIndexByte(rest, '.'), protocol.HostLabel(s.service)
-		if label := rest[dot+1:]; strings.HasPrefix(label, want) || strings.HasSuffix(label, "-"+want) {
+		label := rest[dot+1:]
+		if strings.HasPrefix(label, "s3express") {
+			return "", errors.New("directory buckets are not supported, since their sessions are new credentials")
+		}
+		if strings.HasPrefix(label, want) || strings.HasSuffix(label, "-"+want) {
 			return rest[:max(dot, 0)], nil
 		}
 	}
