@@ -60,13 +60,14 @@ func (b *Broker) Setup() broker.Setup {
 	return broker.Setup{
 		Destinations: b.rules.Destinations(),
 		Env: map[string]string{
-			"AWS_ACCESS_KEY_ID":          b.host.StandIn,
-			"AWS_SECRET_ACCESS_KEY":      b.host.StandIn,
-			"AWS_REGION":                 b.rules.Region,
-			"AWS_DEFAULT_REGION":         b.rules.Region,
-			"AWS_STS_REGIONAL_ENDPOINTS": "regional",
-			"AWS_EC2_METADATA_DISABLED":  "true",
-			"AWS_CA_BUNDLE":              broker.CABundle,
+			"AWS_ACCESS_KEY_ID":               b.host.StandIn,
+			"AWS_SECRET_ACCESS_KEY":           b.host.StandIn,
+			"AWS_REGION":                      b.rules.Region,
+			"AWS_DEFAULT_REGION":              b.rules.Region,
+			"AWS_STS_REGIONAL_ENDPOINTS":      "regional",
+			"AWS_EC2_METADATA_DISABLED":       "true",
+			"AWS_DISABLE_REQUEST_COMPRESSION": "true",
+			"AWS_CA_BUNDLE":                   broker.CABundle,
 		},
 	}
 }

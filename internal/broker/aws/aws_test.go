@@ -214,6 +214,7 @@ func TestRefusals(t *testing.T) {
 		{"one Action", "iam", iam, "Action=CreateAccessKey+", nil},
 		{"one Action", "iam", iam, "Action=ListUsers", []string{"X-Amz-Target: IAM.CreateAccessKey"}},
 		{"one Action", "iam", iam + "/service/IAM/operation/CreateAccessKey", "Action=ListUsers", nil},
+		{"compressed form", "ec2", "POST " + at("ec2"), "a=b", []string{"Content-Encoding: gzip"}},
 		{"malformed", "iam", iam, "Action=ListUsers&a=b;Action=CreateAccessKey", nil},
 		{"not an endpoint of ec2", "ec2", "POST " + at("sts"), "Action=AssumeRole", nil},
 		{"not an endpoint of ec2", "ec2", "GET " + at("ec2.execute-api"), "", nil},

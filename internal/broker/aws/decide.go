@@ -71,6 +71,9 @@ const formType = "application/x-www-form-urlencoded"
 // operation names what req asks for, and refuses it if it would yield a
 // credential. body is nil if it is streamed.
 func operation(req *http.Request, service string, body []byte) (string, error) {
+	if isForm(req) && !isS3(service) && req.Header["Content-Encoding"] != nil {
+		return "", errors.New("a compressed form cannot be judged")
+	}
 	params, err := url.ParseQuery(req.URL.RawQuery)
 	if err == nil && (isForm(req) || isIdentity(service)) {
 		params, err = url.ParseQuery(req.URL.RawQuery + "&" + string(body))
