@@ -172,7 +172,8 @@ func (x *exchange) admit() (out *http.Request, payloadHash string, err error) {
 			return nil, "", errors.New("unsupported signing mode: a streamed form")
 		}
 		payloadHash = cmp.Or(payloadHash, hashOf(body))
-		out.Body, out.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+		// Unlike a bytes.Reader, this lets go of the body once it has been sent.
+		out.Body, out.ContentLength = io.NopCloser(&net.Buffers{body}), int64(len(body))
 	}
 	if out.ContentLength == 0 {
 		out.Body = http.NoBody

@@ -2,13 +2,16 @@ package aws
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
+	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -17,6 +20,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 
+	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/broker/brokertest"
 	"abadge-sandbox/internal/policy/protocol"
 )
@@ -313,6 +317,32 @@ func TestLargeBodies(t *testing.T) {
 	if _, err := x.readBody(); err == nil || !strings.Contains(err.Error(), "limited to 72 MiB") {
 		t.Errorf("past the limit: %v", err)
 	}
+}
+
+// An answer may stream for long, while other requests hold large bodies in turn.
+func TestSentBodyIsLetGo(t *testing.T) {
+	const size, standIn = 32 << 20, "stand-in"
+	rules, err := protocol.AWSConfig{Region: region, Services: []string{"lambda"}}.Compile()
+	brokertest.Check(t, err)
+	body := make([]byte, size)
+	req := httptest.NewRequest(http.MethodPut, at("lambda")+"/f", bytes.NewReader(body))
+	req.Header.Set("Content-Length", fmt.Sprint(size))
+	brokertest.Check(t, sign(req, aws.Credentials{AccessKeyID: standIn, SecretAccessKey: standIn}, scope{region: region, service: "lambda"}, hashOf(body), time.Now()))
+	b := &Broker{rules: rules, host: broker.Host{StandIn: standIn}, large: make(chan struct{}, 1)}
+	heap := func() int {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int(stats.HeapAlloc)
+	}
+	before := heap()
+	out, _, err := (&exchange{Broker: b, req: req, dest: req.Host + ":443", name: req.Host, to: &upstream{}}).admit()
+	brokertest.Check(t, err)
+	sent, _ := io.CopyN(io.Discard, out.Body, size)
+	if held := heap() - before; sent != size || held > size/2 {
+		t.Errorf("%d bytes were sent, and %d are still held", sent, held)
+	}
+	runtime.KeepAlive([]*http.Request{req, out})
 }
 
 func TestRevocation(t *testing.T) {
