@@ -74,7 +74,7 @@ func TestBrokerSSHCommands(t *testing.T) {
 	}
 	h.wantNowhere(c, "ssh -vvv web.test echo a", "OPENSSH PRIVATE KEY", func() []string { return []string{server.Password} })
 	h.wantTraffic("ssh", "denied agent-2501: exec echo a && id", "denied agent-2501: shell")
-	if listed := h.admin("audit").ok(); !strings.Contains(listed, "host=web.test:"+port+` action="agent-2501: exec echo $(id);id"`) {
+	if listed := h.admin("audit").ok(); !strings.Contains(listed, "host=web.test:"+port+` action="agent-2501: exec echo '$(id);id'"`) {
 		t.Errorf("the listing lacks the remote command:\n%s", listed)
 	}
 

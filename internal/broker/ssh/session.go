@@ -96,7 +96,10 @@ func (s *session) start(req *ssh.Request) bool {
 	var err error
 	switch {
 	case req.Type == "exec":
-		asked.Text, err = command(s.rules, asked.Text)
+		// The log has the line as it is sent, where blanks cannot push words past its limit.
+		if asked.Text, err = command(s.rules, asked.Text); err == nil {
+			event = s.account.event("exec " + asked.Text)
+		}
 		payload = ssh.Marshal(asked)
 	case s.rules.Restricted():
 		err = errOnlyCommands

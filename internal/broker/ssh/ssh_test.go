@@ -122,7 +122,8 @@ func TestCommands(t *testing.T) {
 	if _, err := os.Stat(filepath.Join(server.Home, "rode")); err == nil {
 		t.Error("a refused command ran")
 	}
-	r.WantEvents(t, "exec env []", "exec touch rode [the command is not among")
+	r.sh(`ssh localhost "printf <%s>`+strings.Repeat(" ", 4<<10)+`padded"`).Want(t, 0, "<padded>")
+	r.WantEvents(t, "exec printf '<%s>' padded []", "exec env []", "exec touch rode [the command is not among")
 }
 
 func TestNoForwarding(t *testing.T) {
