@@ -241,6 +241,7 @@ func TestCredentials(t *testing.T) {
 		refusal string
 	}{
 		{map[string]string{"username": user, "password": server.Password}, ""},
+		{map[string]string{"private_key": "", "password": server.Password}, ""},
 		{map[string]string{"private_key": file("rsa"), "public_key": file("rsa.pub")}, ""},
 		{map[string]string{"private_key": "\ufeff" + strings.ReplaceAll(server.Key, "\n", "\r\n")}, ""},
 		{map[string]string{"private_key": file("locked"), "passphrase": "open sesame\n"}, ""},

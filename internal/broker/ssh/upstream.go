@@ -66,7 +66,7 @@ func (b *Broker) login(ctx context.Context, a account) (*ssh.Client, error) {
 }
 
 func (b *Broker) authMethods() ([]ssh.AuthMethod, error) {
-	if _, ok := b.host.Fields["private_key"]; ok {
+	if len(b.host.Fields["private_key"].Reveal()) > 0 {
 		signer, err := b.signer()
 		return []ssh.AuthMethod{ssh.PublicKeys(signer)}, err
 	}
