@@ -49,7 +49,8 @@ func spread(fields secret.Fields) {
 	}
 	text := strings.TrimPrefix(string(value.Reveal()), "\ufeff")
 	var members map[string]string
-	if json.Unmarshal([]byte(text), &members) != nil && strings.Contains(text, "PRIVATE KEY-----") {
+	_ = json.Unmarshal([]byte(text), &members) // A member that is not text, such as a port, is left empty.
+	if members == nil && strings.Contains(text, "PRIVATE KEY-----") {
 		members = map[string]string{"private_key": text}
 	}
 	delete(members, "value")
