@@ -29,6 +29,7 @@ type run struct {
 	env    map[string]string
 	home   string
 	revoke func()
+	broker *Broker
 }
 
 func start(t testing.TB, upstream string, ca *brokertest.CA, user, password string, databases ...string) *run {
@@ -40,7 +41,7 @@ func start(t testing.TB, upstream string, ca *brokertest.CA, user, password stri
 	b, err := New(rules, r.Host)
 	brokertest.Check(t, err)
 	r.revoke = brokertest.Accept(t, l, func(ctx context.Context, conn net.Conn) { b.Serve(ctx, conn, rules.Dest) })
-	r.env = b.Setup().Env
+	r.broker, r.env = b, b.Setup().Env
 	r.env["PGSSLROOTCERT"], r.env["PGHOSTADDR"] = r.SandboxCA.File, "127.0.0.1"
 	return r
 }
@@ -149,6 +150,26 @@ func TestRealServer(t *testing.T) {
 	t.Run("echo", func(t *testing.T) {
 		direct(t, server.Addr, server.Password, `psql app -Atc "create table notes as select \$\$$PGPASSWORD\$\$ as note" -c 'table notes'`).Want(t, 0, server.Password)
 		granted(t).sh(`psql -Atc 'table notes'`).Want(t, 0, strings.Repeat("*", len(server.Password)))
+	})
+
+	t.Run("revocation of a client that does not read", func(t *testing.T) {
+		r := granted(t)
+		ctx, revoke := context.WithCancel(t.Context())
+		defer revoke()
+		client, keeper := net.Pipe() // with no buffer, so the notice is never delivered
+		go r.broker.Serve(ctx, keeper, "")
+		config, err := pgconn.ParseConfig("host=127.0.0.1 sslmode=disable user=ops dbname=app password=" + r.StandIn)
+		brokertest.Check(t, err)
+		config.DialFunc = func(context.Context, string, string) (net.Conn, error) { return client, nil }
+		conn, err := pgconn.ConnectConfig(ctx, config)
+		brokertest.Check(t, err)
+		brokertest.Check(t, conn.SyncConn(ctx))
+		query, _ := (&pgproto3.Query{String: "do $$ begin raise notice 'started'; perform pg_sleep(300); end $$"}).Encode(nil)
+		_, err = client.Write(query)
+		brokertest.Check(t, err)
+		brokertest.Eventually(t, "the query runs", server.Sleeping)
+		revoke()
+		brokertest.Eventually(t, "the query has ended", func() bool { return !server.Sleeping() })
 	})
 
 	t.Run("revocation", func(t *testing.T) {

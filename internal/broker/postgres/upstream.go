@@ -118,6 +118,8 @@ func relay(ctx context.Context, client net.Conn, server *pgconn.PgConn, masker *
 	go func() {
 		defer close(serverGone)
 		copyMessages(client, conn, masker)
+		// If it was the client that failed, the server may still be at work.
+		_, _ = io.Copy(io.Discard, conn)
 	}()
 	go func() {
 		defer close(clientGone)
