@@ -58,6 +58,8 @@ func (l *Log) Finish(result wire.Run, row Row) error {
 }
 
 func setResult(tx *sql.Tx, result wire.Run) error {
+	// A command chooses these, and the journal is bounded only by its count of runs.
+	result.Blocked = nil
 	data, err := json.Marshal(result)
 	if err == nil {
 		_, err = tx.Exec(`UPDATE runs SET result = ? WHERE id = ?`, string(data), result.RunID)

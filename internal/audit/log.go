@@ -199,10 +199,15 @@ func (l *Log) Recent(agent, itemID string, limit int) (found []Row, err error) {
 	} else {
 		rows, err = l.db.Query(visible+`AND line ->> 'itemId' = ? ORDER BY id DESC LIMIT ?`, agent, itemID, limit)
 	}
+	// Parsing comes afterwards, since every call waits for this connection.
+	var lines [][]byte
 	err = scanLines(rows, err, func(_ int64, line []byte) error {
-		row, err := ParseRow(line)
-		found = append(found, row)
-		return err
+		lines = append(lines, line)
+		return nil
 	})
+	found = make([]Row, len(lines))
+	for i := 0; err == nil && i < len(lines); i++ {
+		found[i], err = ParseRow(lines[i])
+	}
 	return found, err
 }

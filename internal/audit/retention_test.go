@@ -53,6 +53,14 @@ func TestRetentionBoundsTheLogAndKeepsItVerifiable(t *testing.T) {
 	}
 }
 
+func TestTheJournalHoldsNothingThatACommandChose(t *testing.T) {
+	l, call := memoryLog(t, DefaultRetention), Call{RunID: NewRunID()}
+	err := errors.Join(l.Begin(call, nil, nil), l.Finish(wire.Run{RunID: call.RunID, Status: wire.Exited, Blocked: []string{"a name"}}, Row{}))
+	if _, result, lookupErr := l.Lookup(call); errors.Join(err, lookupErr) != nil || result.Status != wire.Exited || result.Blocked != nil {
+		t.Errorf("%+v, %v", result, err)
+	}
+}
+
 func TestCallsAreKeptThirtyDays(t *testing.T) {
 	l := memoryLog(t, DefaultRetention)
 	calls := map[int]Call{}

@@ -64,7 +64,7 @@ func (d Daemon) Run(ctx context.Context) error {
 	k := &Keeper{
 		ctx: ctx, log: d.Log, started: time.Now(), wake: make(chan struct{}, 1),
 		agents: map[string]*agentState{}, runs: map[string]*run{}, mounts: map[string]*mount{},
-		rates: map[rateKey]*rate.Limiter{}, connections: map[int]int{}, authority: sync.OnceValues(egress.NewCA),
+		rates: map[rateKey]*rate.Limiter{}, shares: map[int]*share{}, authority: sync.OnceValues(egress.NewCA),
 	}
 	// net/http logs what a peer sent out of turn, which may be an echo of a value.
 	log.SetOutput(io.Discard)

@@ -50,12 +50,12 @@ type Keeper struct {
 	// authority is the CA that sandboxes trust, made on first use.
 	authority func() (*egress.CA, error)
 
-	mu          sync.Mutex
-	agents      map[string]*agentState
-	runs        map[string]*run // those that live, or whose output is kept
-	mounts      map[string]*mount
-	rates       map[rateKey]*rate.Limiter
-	connections map[int]int
+	mu     sync.Mutex
+	agents map[string]*agentState
+	runs   map[string]*run // those that live, or whose output is kept
+	mounts map[string]*mount
+	rates  map[rateKey]*rate.Limiter
+	shares map[int]*share // by uid
 }
 
 // agentState is what an agent holds across changes of the policy.

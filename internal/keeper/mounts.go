@@ -159,9 +159,13 @@ func (k *Keeper) removeMount(m *mount) bool {
 	}
 	k.mu.Unlock()
 	for _, r := range users {
-		if <-r.started; r.sandbox.Unlink(r.mounts[m]) != nil {
-			r.stop(wire.Revoked)
-		}
+		// Never on the sweeper's time: an agent can hold up the start of its
+		// command, with a lease on the program for one.
+		go func() {
+			if <-r.started; r.sandbox.Unlink(r.mounts[m]) != nil {
+				r.stop(wire.Revoked)
+			}
+		}()
 	}
 	return present
 }

@@ -1,11 +1,9 @@
 package keeper
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
 	"net"
 	"sync"
 	"time"
@@ -20,14 +18,6 @@ import (
 // A connection that says nothing, or hears nothing, is dropped after this long.
 const patience = 10 * time.Second
 
-// What one account can tie up. All accounts that are no agent share one allowance.
-const (
-	maxConnections         = 2 * (maxRuns + maxWaiting)
-	maxStrangerConnections = 32
-	maxStrangerRequest     = 4096
-	strangers              = -1
-)
-
 // A call is one request on its way through the keeper.
 type call struct {
 	ctx    context.Context // ends when the caller hangs up
@@ -40,6 +30,7 @@ type call struct {
 	// row is what has been learnt of the call, for the record if it is refused.
 	row audit.Row
 
+	share   *share
 	conn    *net.UnixConn
 	sending sync.Mutex
 }
@@ -71,7 +62,7 @@ const (
 
 func op[Args, Result any](who audience, do func(*Keeper, *call, Args) (Result, error)) operation {
 	return operation{who: who, do: func(k *Keeper, c *call, raw json.RawMessage) (json.RawMessage, error) {
-		args, err := wire.Decode[Args](raw)
+		args, err := decode[Args](c, raw)
 		if err != nil {
 			return nil, err
 		}
@@ -84,11 +75,11 @@ func op[Args, Result any](who audience, do func(*Keeper, *call, Args) (Result, e
 }
 
 var operations = map[wire.Op]operation{
-	wire.OpListItems:       op(agents, (*Keeper).listItems),
+	wire.OpListItems:       op(agents, inTurn((*Keeper).listItems)),
 	wire.OpListGrants:      op(agents, (*Keeper).listGrants),
 	wire.OpUseSecret:       op(agents, (*Keeper).useSecret),
 	wire.OpMountSecret:     op(agents, (*Keeper).mountSecret),
-	wire.OpGetAudit:        op(agents, (*Keeper).getAudit),
+	wire.OpGetAudit:        op(agents, inTurn((*Keeper).getAudit)),
 	wire.OpReadOutput:      op(agents, (*Keeper).readOutput),
 	wire.OpCallPlugin:      op(agents, (*Keeper).callPlugin),
 	wire.OpReleaseMount:    op(agentsAlways, (*Keeper).releaseMount),
@@ -140,12 +131,14 @@ func (k *Keeper) handle(c *call, hangUp func()) (json.RawMessage, error) {
 	// Here it only matters who the caller is, to bound what it may send.
 	_ = k.identify(c)
 	stranger := c.agent == nil && !k.isOwner(c.uid)
-	leave, err := k.enter(c, stranger)
+	share, err := k.enter(c.uid, stranger)
 	if err != nil {
 		return nil, err
 	}
-	defer leave()
-	request, err := c.read(stranger)
+	defer func() { <-share.connections }()
+	c.share = share
+	request, release, err := c.read(stranger)
+	defer release()
 	if err != nil {
 		return nil, err
 	}
@@ -207,48 +200,6 @@ func (k *Keeper) isOwner(uid int) bool {
 		return uid == k.setup.Only.UID
 	}
 	return uid == 0 || uid == k.setup.Keeper.UID
-}
-
-// enter counts a connection against its account.
-func (k *Keeper) enter(c *call, stranger bool) (leave func(), err error) {
-	who, limit := c.uid, maxConnections
-	if stranger {
-		who, limit = strangers, maxStrangerConnections
-	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.connections[who] >= limit {
-		return nil, wire.Refuse(wire.RateLimited, "past the limit of %d connections", limit).WithHint("wait for calls to finish")
-	}
-	k.connections[who]++
-	return func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.connections[who]--
-	}, nil
-}
-
-func (c *call) read(stranger bool) (wire.Request, error) {
-	limit := int64(wire.MaxRequest)
-	if stranger {
-		limit = maxStrangerRequest
-	}
-	_ = c.conn.SetReadDeadline(time.Now().Add(patience))
-	stop := context.AfterFunc(c.ctx, func() { _ = c.conn.SetReadDeadline(time.Now()) })
-	line, err := bufio.NewReader(io.LimitReader(c.conn, limit)).ReadBytes('\n')
-	stop()
-	_ = c.conn.SetReadDeadline(time.Time{})
-	switch {
-	case c.ctx.Err() != nil:
-		return wire.Request{}, c.ctx.Err()
-	case err == nil:
-		return wire.Decode[wire.Request](line)
-	case stranger:
-		return wire.Request{}, c.unauthorized()
-	case int64(len(line)) == limit:
-		return wire.Request{}, wire.TooLarge()
-	}
-	return wire.Request{}, wire.Invalid("want one JSON object and a line end")
 }
 
 func peerUID(conn *net.UnixConn) (int, error) {

@@ -16,6 +16,9 @@ func Decode[T any](data []byte) (T, error) {
 	if len(data) == 0 {
 		return v, nil
 	}
+	if values(data) > maxValues {
+		return v, Invalid("the request is past the limit of %d values", maxValues)
+	}
 	err := json.Unmarshal(data, &v)
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mismatch.Field != "" {
 		return v, Invalid("%s: want %s", strings.TrimPrefix(mismatch.Field, "Secret."), jsonKind(mismatch.Type))
@@ -23,6 +26,25 @@ func Decode[T any](data []byte) (T, error) {
 		return v, Invalid("want one JSON object")
 	}
 	return v, checkKeys(data, reflect.TypeFor[T]())
+}
+
+// maxValues bounds the work of decoding, which a request's size does not: "{}," is
+// three bytes, and a hundred in memory.
+const maxValues = 20_000
+
+// values counts the commas outside strings.
+func values(data []byte) (commas int) {
+	for i, quoted := 0, false; i < len(data); i++ {
+		switch {
+		case data[i] == '"':
+			quoted = !quoted
+		case quoted && data[i] == '\\':
+			i++
+		case !quoted && data[i] == ',':
+			commas++
+		}
+	}
+	return commas
 }
 
 func jsonKind(t reflect.Type) string {

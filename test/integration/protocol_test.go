@@ -169,7 +169,7 @@ func TestArgumentsAreDecodedStrictly(t *testing.T) {
 		{"Command": "ls"}, {"shell": args{"debug": true}}, {"args": "one string"}, {"args": []int{1}}, {"args": []string{"a\x00b"}},
 		{"command": ""}, {"itemId": ""}, {"itemId": "a/b/c"}, {"profileId": "default"}, {"delivery": "pigeon"}, {"timeoutSeconds": -1},
 		{"also": []args{{"ItemId": "token"}}}, {"also": []args{{}}}, {"callId": strings.Repeat("x", 129)},
-		{"args": []string{strings.Repeat("x", 128<<10)}},
+		{"args": []string{strings.Repeat("x", 128<<10)}}, {"args": make([]string, 20_002)},
 	} {
 		c.refused(wire.ValidationError, "use_secret", shell("true").with(bad))
 	}
@@ -177,6 +177,7 @@ func TestArgumentsAreDecodedStrictly(t *testing.T) {
 		c.refused(wire.ValidationError, "get_audit", args{"limit": limit})
 	}
 	c.refused(wire.ValidationError, "list_items", args{"all": true})
+	c.refused(wire.PermissionDenied, "use_secret", shell(strings.Repeat(`\\",`, 30_000)).with(args{"itemId": "absent"}))
 	if ran := h.audit("--event", "access", "--result", "allowed"); len(ran) > 0 {
 		t.Errorf("something ran: %+v", ran)
 	}
