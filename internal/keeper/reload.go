@@ -53,6 +53,9 @@ func (l *livePolicy) invalidFor() time.Duration {
 
 func (k *Keeper) reload(l *livePolicy) {
 	snapshot, watch, err := k.launcher.LoadPolicy()
+	if watch == nil && err == nil && (l.watch != nil || l.valid == nil) {
+		k.log.Warn("cannot watch the policy, so it is read at every call; raise the sysctls fs.inotify.max_user_*")
+	}
 	if l.watch != nil {
 		// Closing an inotify instance takes the kernel many milliseconds.
 		go l.watch.Close()

@@ -195,7 +195,11 @@ func (b *builder) start(name string, x *box, root string, uid int) (*libcontaine
 		RootPropagation: unix.MS_PRIVATE | unix.MS_REC,
 		ReadonlyPaths:   []string{"/proc/sys"},
 		MaskPaths:       []string{"/proc/keys"},
-		Sysctl:          map[string]string{"net.ipv4.ip_unprivileged_port_start": "0"},
+		Sysctl: map[string]string{
+			"net.ipv4.ip_unprivileged_port_start": "0",
+			// The kernel also charges these to the namespace's owner, which may be root.
+			"user.max_inotify_instances": "4", "user.max_inotify_watches": "8192",
+		},
 		Capabilities:    &configs.Capabilities{},
 		NoNewPrivileges: true,
 		// The filter refuses the keyring calls, and keyrings count against a quota.

@@ -141,7 +141,7 @@ func (l *Launcher) ask(r request, wantFiles int) (answer, error) {
 		return a, ErrGone
 	case a.Error != nil:
 		return a, a.Error
-	case len(a.files) != wantFiles:
+	case len(a.files) != wantFiles && !a.Unwatched:
 		link.Close(a.files)
 		return a, errors.New("the launcher's reply is malformed")
 	}
@@ -149,13 +149,17 @@ func (l *Launcher) ask(r request, wantFiles int) (answer, error) {
 }
 
 // LoadPolicy has the policy read and checked. If the error is a
-// policy.Problems there is still a watch, which the caller closes.
+// policy.Problems there is still a watch, which the caller closes. There is none
+// if the host is out of inotify instances or watches.
 func (l *Launcher) LoadPolicy() (*policyfs.Snapshot, *policyfs.Watch, error) {
 	a, err := l.ask(request{Load: true}, 1)
 	if err != nil {
 		return nil, nil, err
 	}
-	watch := &policyfs.Watch{File: a.files[0]}
+	var watch *policyfs.Watch
+	if !a.Unwatched {
+		watch = &policyfs.Watch{File: a.files[0]}
+	}
 	if a.Snapshot == nil {
 		return nil, watch, a.Problems
 	}

@@ -115,7 +115,8 @@ func ignoreSignals() error {
 }
 
 func (p *initProcess) setLimits() error {
-	limits := map[int]uint64{unix.RLIMIT_CORE: 1}
+	// Pending signals also count against the owner of the namespace.
+	limits := map[int]uint64{unix.RLIMIT_CORE: 1, unix.RLIMIT_SIGPENDING: 1024}
 	if p.MaxPids != 0 {
 		threads, err := os.ReadDir("/proc/self/task")
 		if err != nil {

@@ -136,11 +136,12 @@ func asError(err error) *Error {
 func (l *launcher) load(answer *reply) (*os.File, error) {
 	l.loading.Lock()
 	defer l.loading.Unlock()
-	watch, err := policyfs.NewWatch()
-	if err != nil {
-		return nil, &Error{Public: err.Error()}
-	}
+	watch := policyfs.NewWatch()
 	p, snapshot, err := policyfs.Load(l.Policy, watch)
+	if answer.Unwatched = watch.Blind; watch.Blind {
+		watch.Close()
+		watch.File = nil
+	}
 	if problems, ok := errors.AsType[policy.Problems](err); ok {
 		answer.Problems = problems
 		return watch.File, nil

@@ -35,7 +35,7 @@ type Features struct {
 type request struct {
 	Seq uint64
 	// Load has the policy read again. The reply has a Snapshot or Problems, and
-	// a watch as its file.
+	// a watch as its file unless it is Unwatched.
 	Load bool `json:",omitempty"`
 	// Open names an entry of Policy.Sources. The reply has it as its file.
 	Open string `json:",omitempty"`
@@ -50,12 +50,13 @@ type request struct {
 type GrantRef struct{ Name, Fingerprint string }
 
 type reply struct {
-	Seq      uint64
-	Error    *Error             `json:",omitempty"`
-	Features *Features          `json:",omitempty"`
-	Snapshot *policyfs.Snapshot `json:",omitempty"`
-	Problems policy.Problems    `json:",omitempty"`
-	Sandbox  uint64             `json:",omitempty"`
+	Seq       uint64
+	Error     *Error             `json:",omitempty"`
+	Features  *Features          `json:",omitempty"`
+	Snapshot  *policyfs.Snapshot `json:",omitempty"`
+	Problems  policy.Problems    `json:",omitempty"`
+	Unwatched bool               `json:",omitempty"`
+	Sandbox   uint64             `json:",omitempty"`
 }
 
 // Limits on the size of a message, by who receives it.

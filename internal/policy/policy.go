@@ -4,7 +4,6 @@ package policy
 
 import (
 	"fmt"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -260,6 +259,6 @@ var SystemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "
 
 // Within reports whether the clean path is dir or lies beneath it.
 func Within(path, dir string) bool {
-	rel, err := filepath.Rel(dir, path)
-	return dir != "" && err == nil && filepath.IsLocal(rel)
+	rest, ok := strings.CutPrefix(path, dir)
+	return ok && dir != "" && (rest == "" || rest[0] == '/' || dir == "/")
 }

@@ -19,10 +19,12 @@ import (
 // here, but when a sandbox is built.
 type inspection struct {
 	Setup
-	p        *policy.Policy
-	guarded  []guarded
-	public   []policy.Source
-	problems policy.Problems
+	p          *policy.Policy
+	guarded    []guarded
+	public     []policy.Source
+	writers    []Writer // every agent
+	workspaces []string
+	problems   policy.Problems
 }
 
 // guarded is a path that no agent may write and no sandbox may show.
@@ -64,12 +66,6 @@ func inspect(setup Setup, p *policy.Policy, files []policy.File) (policy.Host, p
 		}
 	}
 
-	for _, source := range in.public {
-		if !exists(source.Path) {
-			p.Warnings = append(p.Warnings, policy.Problem{Place: source.Place, Message: "there is no such file on this host"})
-		}
-	}
-
 	host := policy.Host{Agents: map[string]policy.Facts{}, Links: map[string]string{}}
 	for _, dir := range policy.SystemDirs {
 		if real := resolved(dir); real != dir {
@@ -78,14 +74,37 @@ func inspect(setup Setup, p *policy.Policy, files []policy.File) (policy.Host, p
 	}
 	names := map[int]string{}
 	for _, name := range slices.Sorted(maps.Keys(p.Agents)) {
-		facts, ok := in.agent(p.Agents[name])
+		facts, ok := in.account(p.Agents[name])
 		if other := names[facts.UID]; ok && other != "" {
 			in.fail(policy.Key{"agent", name, "user"}, "the agent %s has the same account", other)
 		} else if ok {
 			host.Agents[name], names[facts.UID] = facts, name
 		}
 	}
+	for _, name := range slices.Sorted(maps.Keys(host.Agents)) {
+		in.agent(p.Agents[name], host.Agents[name])
+	}
+	for _, source := range in.public {
+		in.publicFile(source)
+	}
 	return host, in.problems
+}
+
+// publicFile checks a file that holds no secret, and says whom to trust.
+func (in *inspection) publicFile(source policy.Source) {
+	warning := ""
+	switch at := in.reach(source.Path); {
+	case at != "" && in.Caller == nil:
+		in.problems = append(in.problems, policy.Problem{Place: source.Place, Message: "an agent can change this file, at " + at})
+	case at != "":
+		// A private daemon's policy may lie in the workspace, and its CAs with it.
+		warning = "whoever can write the workspace can change whom this file trusts"
+	case !exists(source.Path):
+		warning = "there is no such file on this host"
+	}
+	if warning != "" {
+		in.p.Warnings = append(in.p.Warnings, policy.Problem{Place: source.Place, Message: warning})
+	}
 }
 
 func exists(path string) bool {
@@ -111,7 +130,7 @@ func (in *inspection) requireRoot(path string, nodes []node) {
 	}
 }
 
-func (in *inspection) agent(a *policy.Agent) (facts policy.Facts, ok bool) {
+func (in *inspection) account(a *policy.Agent) (facts policy.Facts, ok bool) {
 	key := policy.Key{"agent", a.Name}
 	id, err := account.Lookup(a.User)
 	switch {
@@ -132,48 +151,56 @@ func (in *inspection) agent(a *policy.Agent) (facts policy.Facts, ok bool) {
 	if a.Workspace != "" && (in.Only != nil || !writer.Redirects(a.Workspace)) {
 		facts.RealWorkspace = resolved(a.Workspace)
 	}
+	in.writers, in.workspaces = append(in.writers, writer), append(in.workspaces, a.Workspace, facts.RealWorkspace)
+	for _, g := range in.guarded {
+		if at := writer.first(g.trail); at != "" && in.Only == nil {
+			in.fail(key.With("user"), "this account can change %s, at %s", g.what, at)
+			break
+		}
+	}
+	return facts, true
+}
+
+// reach says where an agent could change path. With one account, modes tell
+// nothing; there the agent is taken to have its workspace and no shell.
+func (in *inspection) reach(path string) string {
+	real := resolved(path)
+	if i := slices.IndexFunc(in.workspaces, func(dir string) bool { return policy.Within(real, dir) || policy.Within(path, dir) }); i >= 0 {
+		return in.workspaces[i]
+	} else if in.Only != nil {
+		return ""
+	}
+	return in.anyAgent(trail(path))
+}
+
+// anyAgent returns the first of nodes that some agent can change, or "". One agent
+// must not be able to change what another runs or trusts, either.
+func (in *inspection) anyAgent(nodes []node) string {
+	for _, writer := range in.writers {
+		if at := writer.first(nodes); at != "" {
+			return at
+		}
+	}
+	return ""
+}
+
+func (in *inspection) agent(a *policy.Agent, facts policy.Facts) {
+	key := policy.Key{"agent", a.Name}
 	shown := slices.ContainsFunc(a.Grants, func(g *policy.Grant) bool { return g.Workspace != policy.NoWorkspace })
 	if shown {
 		in.hide(key.With("workspace"), facts.RealWorkspace)
 	}
 
-	// reach says where the agent could change path. With one account, modes tell
-	// nothing; there the agent is taken to have its workspace and no shell.
-	reach := func(path string) string {
-		if policy.Within(resolved(path), facts.RealWorkspace) || policy.Within(path, a.Workspace) {
-			return a.Workspace
-		} else if in.Only != nil {
-			return ""
-		}
-		return writer.Reaches(path)
-	}
-	if in.Only == nil {
-		for _, g := range in.guarded {
-			if at := writer.first(g.trail); at != "" {
-				in.fail(key.With("user"), "this account can change %s, at %s", g.what, at)
-				break
-			}
-		}
-	}
-	for _, source := range in.public {
-		// A private daemon's policy may lie in the workspace, and its CAs with it.
-		if at := reach(source.Path); at != "" && in.Caller == nil {
-			in.problems = append(in.problems, policy.Problem{Place: source.Place, Message: fmt.Sprintf("the agent %s can change this file, at %s", a.Name, at)})
-		} else if at != "" {
-			in.p.Warnings = append(in.p.Warnings, policy.Problem{Place: source.Place, Message: "whoever can write the workspace can change whom this file trusts"})
-		}
-	}
 	for name, dirs := range map[string][]string{"read": a.Read, "path": a.Path} {
 		for _, dir := range dirs {
-			in.shownDir(key.With(name), dir, reach, writer)
+			in.shownDir(key.With(name), dir)
 		}
 	}
 	for _, g := range a.Grants {
 		for _, command := range g.Commands {
-			in.program(policy.Key{"grant", g.Name, "commands"}, a, command.Words[0], reach)
+			in.program(policy.Key{"grant", g.Name, "commands"}, a, command.Words[0])
 		}
 	}
-	return facts, true
 }
 
 // hide refuses a directory that would show a guarded path to sandboxes.
@@ -183,11 +210,11 @@ func (in *inspection) hide(key policy.Key, dir string) {
 	}
 }
 
-// walked remembers the trees that an account was found unable to write, because
+// walked remembers the trees that the agents were found unable to write, because
 // a walk takes too long to repeat at every change of the policy.
 var walked sync.Map
 
-func (in *inspection) shownDir(key policy.Key, dir string, reach func(string) string, writer Writer) {
+func (in *inspection) shownDir(key policy.Key, dir string) {
 	if in.Caller != nil && slices.Contains(in.Caller.Path, dir) {
 		// A caller's PATH may well lead into its workspace. Pinned runs go without those parts.
 		in.hide(key, resolved(dir))
@@ -198,22 +225,22 @@ func (in *inspection) shownDir(key policy.Key, dir string, reach func(string) st
 		return
 	}
 	in.hide(key, resolved(dir))
-	at, memo := reach(dir), fmt.Sprint(writer, resolved(dir))
+	at, memo := in.reach(dir), fmt.Sprint(in.writers, resolved(dir))
 	if _, done := walked.Load(memo); at == "" && in.Only == nil && !done {
-		at = writer.first(looseEnds(resolved(dir)))
+		at = in.anyAgent(looseEnds(resolved(dir)))
 	}
 	if at != "" {
-		in.fail(key, "the agent can write %s, and so could plant a program or a socket there", at)
+		in.fail(key, "an agent can write %s, and so could plant a program or a socket there", at)
 		return
 	}
 	walked.Store(memo, true)
 }
 
-func (in *inspection) program(key policy.Key, a *policy.Agent, path string, reach func(string) string) {
+func (in *inspection) program(key policy.Key, a *policy.Agent, path string) {
 	shows := func(dir string) bool { return policy.Within(path, dir) }
 	warning := ""
-	if at := reach(path); at != "" {
-		in.fail(key, "the agent can change the program %s, at %s", path, at)
+	if at := in.reach(path); at != "" {
+		in.fail(key, "an agent can change the program %s, at %s", path, at)
 	} else if !exists(path) {
 		warning = "there is no %s on this host"
 	} else if !slices.ContainsFunc(slices.Concat(policy.SystemDirs, a.Read, a.Path), shows) {

@@ -85,11 +85,8 @@ func (s Setup) read(watch *Watch) ([]policy.File, error) {
 	}
 	// Each watch comes before its read, so that no change falls between the two.
 	dropIns := filepath.Join(s.Dir, DropIns)
-	for _, dir := range []string{s.Dir, dropIns} {
-		if err := watch.add(dir, entriesChange); err != nil {
-			return nil, unreadable(dir, err)
-		}
-	}
+	watch.add(s.Dir, entriesChange)
+	watch.add(dropIns, entriesChange)
 	paths := []string{filepath.Join(s.Dir, MainFile)}
 	entries, err := os.ReadDir(dropIns)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -104,9 +101,7 @@ func (s Setup) read(watch *Watch) ([]policy.File, error) {
 	var files []policy.File
 	total := 0
 	for _, path := range paths {
-		if err := watch.add(path, contentChanges); err != nil {
-			return nil, unreadable(path, err)
-		}
+		watch.add(path, contentChanges)
 		f, err := OpenRegular(path)
 		if err != nil {
 			return nil, unreadable(path, err)

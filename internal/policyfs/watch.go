@@ -2,7 +2,7 @@ package policyfs
 
 import (
 	"errors"
-	"fmt"
+	"io/fs"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,31 +11,53 @@ import (
 // A Watch tells whether anything that one Load read has changed since. The
 // kernel queues the event before the writer's system call returns, so one poll
 // at the start of a call is exact, however many files there are.
-type Watch struct{ *os.File }
+type Watch struct {
+	*os.File
+	// Blind means that something could not be watched, so Changed cannot be trusted.
+	Blind bool
+
+	added map[string]bool
+}
 
 const (
-	entriesChange  = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_ATTRIB | unix.IN_MOVE_SELF | unix.IN_DELETE_SELF
-	contentChanges = unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB | unix.IN_MOVE_SELF | unix.IN_DELETE_SELF
+	replaced       = unix.IN_MOVE_SELF | unix.IN_DELETE_SELF
+	contentChanges = replaced | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB
+	// Not IN_ATTRIB: the socket may lie there too, and anyone may touch it.
+	entriesChange = replaced | unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE
 )
 
 // NewWatch returns a watch to pass to Load.
-func NewWatch() (*Watch, error) {
+func NewWatch() *Watch {
 	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
-		return nil, fmt.Errorf("cannot watch the policy; raise fs.inotify.max_user_instances: %w", err)
+		return &Watch{Blind: true}
 	}
-	return &Watch{os.NewFile(uintptr(fd), "inotify")}, nil
+	return &Watch{File: os.NewFile(uintptr(fd), "inotify"), added: map[string]bool{}}
 }
 
-func (w *Watch) add(path string, events uint32) error {
-	if w == nil {
-		return nil
+// add watches path, and every link and directory that leads to it: a release is
+// often switched by pointing a link elsewhere.
+func (w *Watch) add(path string, events uint32) {
+	if w == nil || w.Blind {
+		return
 	}
-	// What is missing will show up in the watch on its directory.
-	if _, err := unix.InotifyAddWatch(int(w.Fd()), path, events); err != nil && !errors.Is(err, unix.ENOENT) {
-		return fmt.Errorf("cannot watch it for changes: %w", err)
+	watch := func(path string, events uint32) {
+		_, err := unix.InotifyAddWatch(int(w.Fd()), path, events|unix.IN_MASK_ADD)
+		// What is missing shows up in the watch on its directory. A directory that
+		// the daemon may pass but not read is not its operator's to rename.
+		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.EACCES) {
+			w.Blind = true
+		}
 	}
-	return nil
+	for _, n := range trail(path) {
+		if !w.added[n.path] && n.mode&fs.ModeSymlink != 0 {
+			watch(n.path, replaced|unix.IN_ATTRIB|unix.IN_DONT_FOLLOW)
+		} else if !w.added[n.path] {
+			watch(n.path, replaced)
+		}
+		w.added[n.path] = true
+	}
+	watch(path, events)
 }
 
 // Changed reports whether there was a change. In doubt, there was.

@@ -139,7 +139,7 @@ func TestBrokerKnownHostsOutOfReach(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, multiUser)
 	h.setPolicy(grant("g", "brokered", "token", `ssh.hosts = ["a@h.test"]`, fmt.Sprintf("ssh.known_hosts = %q", h.workFile("known_hosts", ""))))
-	h.admin("policy", "check").fails(1, ":10: the agent builder can change this file")
+	h.admin("policy", "check").fails(1, ":10: an agent can change this file")
 }
 
 // One run reaches each grant's server, and a variable can hold such an item.

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"abadge-sandbox/internal/wire"
 )
 
@@ -267,4 +269,62 @@ func TestLockAndPassphrase(t *testing.T) {
 		c.exits(0, shell(holds("$ABADGE_SECRET", canary)))
 		h.adminWith("next", "item", "update", "token").fails(1, "--passphrase-file")
 	})
+}
+
+func TestAPolicyBehindALinkThatIsRepointed(t *testing.T) {
+	eachMode(t, func(t *testing.T, h *host) {
+		for release, text := range map[string]string{"one": open(), "two": ""} {
+			h.mkdir(h.dir+"/"+release, h.ownerUID)
+			h.write(h.dir+"/"+release+"/g.toml", text, h.ownerUID, 0o600)
+		}
+		must(t, os.Symlink("one", h.dir+"/current"))
+		must(t, os.Symlink(h.dir+"/current/g.toml", h.home+"/policy.d/g.toml"))
+		c := h.serve()
+		c.exits(0, shell("true"))
+		h.execute(h.command(os.Geteuid(), "ln", "-sfn", "two", "current")).ok()
+		c.refused(wire.PermissionDenied, "use_secret", shell("true"))
+		h.execute(h.command(os.Geteuid(), "sh", "-c", "mv two old && mv one two")).ok()
+		c.exits(0, shell("true"))
+	})
+}
+
+func TestThePolicyHoldsWithNoInotify(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, singleUser)
+	h.addItem("token", canary)
+	h.setPolicy(open())
+	// The limit is per user namespace, so it can be set in one made for the test.
+	h.startCommand(h.command(h.ownerUID, "unshare", "--map-current-user", "--keep-caps", "sh", "-c",
+		`echo 0 >/proc/sys/user/max_inotify_instances && exec "$0" daemon`, binary))
+	c := h.connect()
+	c.exits(0, shell("true"))
+	h.setPolicy("")
+	c.refused(wire.PermissionDenied, "use_secret", shell("true"))
+	if !strings.Contains(h.log.String(), "cannot watch the policy") {
+		t.Error("the daemon does not say so")
+	}
+}
+
+// The kernel holds an execve back for 45 seconds while the program's owner has a
+// lease on it. Ending a mount of such a run must not wait for that.
+func TestAStalledStartDelaysNothingElse(t *testing.T) {
+	t.Parallel()
+	h := anyHost(t)
+	c := h.serve(effectGrant)
+	program, err := os.OpenFile(h.workFile("stalls", "#!/bin/sh\n"), os.O_RDWR, 0)
+	must(t, err)
+	defer program.Close()
+	_, err = unix.FcntlInt(program.Fd(), unix.F_SETLEASE, unix.F_WRLCK)
+	must(t, err)
+	id := call[wire.Mount](c, "mount_secret", args{"itemId": "token"}).MountID
+	go func() { _, _ = c.try("use_secret", args{"command": "./stalls", "mountIds": []string{id}}) }()
+	breaking := func() bool {
+		lease, _ := unix.FcntlInt(program.Fd(), unix.F_GETLEASE, 0)
+		return lease != unix.F_WRLCK
+	}
+	eventually(t, "the start is held up", breaking)
+	call[wire.Released](c, "release_mount", args{"mountId": id})
+	if rows := h.audit("--event", "run.end"); len(rows) > 0 || h.status().Load.Runs != 1 {
+		t.Errorf("the release waited for the run: %+v", rows)
+	}
 }

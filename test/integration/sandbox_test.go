@@ -232,6 +232,9 @@ try:
 except BlockingIOError: pass
 os._exit(n)`
 		c.exits(20, args{"itemId": "token", "command": python, "args": []string{"-c", forks}})
+		const watchers = "import ctypes, sys; sys.exit(sum(ctypes.CDLL(None).inotify_init() >= 0 for _ in range(10)))"
+		h.unconfined(python, "-c", watchers).fails(10, "")
+		h.debug(python, "-c", watchers).fails(4, "")
 		c.exits(0, shell("head -c 4M /dev/zero >/tmp/a"))
 		for _, file := range []string{"/tmp/a", "/dev/shm/a", "~/a", "a"} {
 			h.debug("sh", "-c", "head -c 9M /dev/zero >"+file).fails(1, "No space left")
