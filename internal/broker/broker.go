@@ -52,6 +52,9 @@ type Event struct {
 	Dest     string // host:port
 	Action   string // such as "GET /user" or a remote command
 	Refused  string // why not; empty if allowed
+	// Raw is what Action was made from, if that could break up a value which the
+	// command put there. It is searched, and never recorded.
+	Raw string
 	// Item names the item whose value goes with the action, or the first of
 	// them. The keeper fills it in for a broker that has only one.
 	Item string

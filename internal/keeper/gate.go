@@ -24,6 +24,7 @@ type admission struct {
 	secrets []*wanted // in the order of Plan.Uses
 	args    []string  // with the paths of secret files filled in
 	dir     string
+	named   map[string]*wanted // what each {{mount:…}} was matched as
 	network *network
 }
 
@@ -105,7 +106,7 @@ func (k *Keeper) decide(c *call, args wire.UseSecret, a *admission) error {
 		s.Use, s.path = a.Uses[i], a.filePath(i)
 	}
 	for _, arg := range args.Args {
-		a.args = append(a.args, pattern.ReplaceMounts(arg, func(name string) string { return a.files(name)[0].path }))
+		a.args = append(a.args, pattern.ReplaceMounts(arg, func(name string) string { return a.named[name].path }))
 	}
 	if args.TimeoutSeconds != nil && *args.TimeoutSeconds < a.Timeout.Seconds() {
 		a.Timeout = time.Duration(*args.TimeoutSeconds * float64(time.Second))
@@ -201,6 +202,7 @@ func (a *admission) files(name string) []*wanted {
 
 // nameFiles rewrites each {{mount:…}} to name its item, as patterns do.
 func (a *admission) nameFiles(args []string) (named []string, err error) {
+	a.named = map[string]*wanted{}
 	for _, arg := range args {
 		named = append(named, pattern.ReplaceMounts(arg, func(name string) string {
 			files := a.files(name)
@@ -209,6 +211,7 @@ func (a *admission) nameFiles(args []string) (named []string, err error) {
 					WithHint("write the mountId that mount_secret returned, and list it in mountIds too")
 				return ""
 			}
+			a.named[name] = files[0]
 			files[0].AsMount = files[0].AsMount || files[0].Env == "" && !files[0].ByLabel
 			return pattern.Mount(files[0].Item.String())
 		}))

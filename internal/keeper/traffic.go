@@ -58,6 +58,11 @@ func (t *traffic) record(e broker.Event) error {
 	if i := slices.IndexFunc(t.brokered, func(s *wanted) bool { return s.Item.String() == e.Item }); i >= 0 {
 		row = about(row, t.brokered[i].Use)
 	}
+	if len(t.exposed.values) > 0 && t.exposed.get().Contains([]byte(e.Raw)) {
+		method, _, _ := strings.Cut(e.Action, " ")
+		path, _, _ := strings.Cut(t.clean(e.Raw, len(e.Raw)), "?")
+		e.Action = method + " " + path
+	}
 	row.Event, row.Hidden = "network."+e.Protocol, !t.shown
 	row.Meta.Host, row.Meta.Action = t.clean(e.Dest, 2*recordedText), t.clean(e.Action, recordedAction)
 	if e.Refused != "" {

@@ -37,7 +37,7 @@ func compileParam(expr string) (param, error) {
 }
 
 func (p param) match(value string) bool {
-	if strings.Contains(value, mark) || strings.Contains(value, mountPrefix) {
+	if strings.Contains(value, mark) {
 		return false
 	}
 	marked := strings.ReplaceAll(value, "..", mark+"..")

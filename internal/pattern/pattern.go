@@ -99,6 +99,16 @@ func (p *Pattern) Match(args []string) bool {
 	if len(args) != len(p.words) {
 		return false
 	}
+	// Neither one parameter nor several between them may spell a mount.
+	for i, word := range p.words {
+		mounts := 0
+		for _, piece := range word {
+			mounts += strings.Count(piece.text, mountPrefix)
+		}
+		if strings.Count(args[i], mountPrefix) != mounts {
+			return false
+		}
+	}
 	m := matcher{Pattern: p, args: args}
 	return m.from(0, 0, 0, map[string]string{})
 }

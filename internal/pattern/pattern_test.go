@@ -56,6 +56,7 @@ func TestMatch(t *testing.T) {
 		{`.*`, "d/.{a}", "d/../x", false},
 		{`.*`, "{a}/x", "/x", false},
 		{`.*`, "{a}", "{{mount:key}}", false},
+		{`[^:]+`, "{a}:{b}", "{{mount:key}}", false},
 		{`.*`, "{{mount:key}}", "{{mount:key}}", true},
 		{`.*`, "${HOME} %{http_code} {}", "${HOME} %{http_code} {}", true},
 	} {

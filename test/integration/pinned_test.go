@@ -123,22 +123,28 @@ func TestTheAgentCannotOwnWhatIsPinned(t *testing.T) {
 		return h.admin("policy", "check")
 	}
 	check(program).ok()
-	check(h.workFile("mine", "")).fails(1, "the agent can change the program")
+	check(h.workFile("mine", "")).fails(1, "an agent can change the program")
 	must(t, os.Symlink(h.workspace+"/mine", tools+"/link"))
-	check(tools+"/link").fails(1, "the agent can change the program")
-	check("/tmp/not-there-yet").fails(1, "the agent can change the program")
+	check(tools+"/link").fails(1, "an agent can change the program")
+	check("/tmp/not-there-yet").fails(1, "an agent can change the program")
 
 	h.agentKeys = fmt.Sprintf("read = [%q]", tools)
 	check(program).ok()
 	must(t, os.Chmod(tools+"/deep", 0o777|os.ModeSticky))
-	check(program).fails(1, "the agent can write "+tools+"/deep")
+	check(program).fails(1, "an agent can write "+tools+"/deep")
 	h.agentKeys = fmt.Sprintf("path = [%q]", h.workspace)
-	check(program).fails(1, "agent.builder.path: the agent can write")
+	check(program).fails(1, "agent.builder.path: an agent can write")
 	h.agentKeys = fmt.Sprintf("read = [%q]", h.home)
 	check(program).fails(1, "where sandboxes would see it")
 
 	h.agentKeys = ""
 	check(program).ok()
+	otherUID := newUID()
+	h.chown(program, otherUID)
+	check(program).ok()
+	h.ownerFile("policy.d/other.toml", fmt.Sprintf("[agent.other]\nuser = '%d'", otherUID))
+	check(program).fails(1, "an agent can change the program")
+	must(t, os.Remove(h.home+"/policy.d/other.toml"))
 	must(t, os.Chmod(h.home+"/policy.d", 0o777))
 	h.admin("daemon").fails(1, "this account can change the policy")
 	must(t, os.Chmod(h.home+"/policy.d", 0o755))
@@ -241,4 +247,29 @@ func TestKeep(t *testing.T) {
 			t.Errorf("beside a right guess: %+v", r)
 		}
 	})
+}
+
+func TestAMountIsExpandedAsItWasMatched(t *testing.T) {
+	t.Parallel()
+	h := anyHost(t)
+	h.addItem("ci/key", "for ci")
+	h.addItem("prod/key", "for production")
+	const listed = `commands = [["/bin/grep", "-q", "ci", "{{mount:ci/key}}"]]`
+	h.serve(grant("ci", "pinned", "ci/key", listed), grant("prod", "pinned", "prod/key", listed, `delivery = ["file"]`, `env = "OTHER"`))
+	h.agent("run", "--item", "prod/key", "--file", "ci/key", "--", "grep", "-q", "ci", "{{mount:key}}").ok()
+}
+
+func TestAValueInARequestsPathIsNotRecorded(t *testing.T) {
+	t.Parallel()
+	h := anyHost(t)
+	const script = `curl -s "http://hook.test/bot$ABADGE_SECRET/send"`
+	c := h.serve(pinnedScript("g", script, "output = true", `public = ["GET http://hook.test/ok"]`))
+	// The keeper merges slashes and drops the query, which would break a value up.
+	for _, value := range []string{"wJalrXUtnFEMI//K7MDENGbPxRfiCY", "wJalrXUtnFEMIK7MDENG?x"} {
+		h.adminWith(value, "item", "update", "token").ok()
+		blocked := fmt.Sprint(c.exits(0, shell(script)).Blocked)
+		if !strings.Contains(blocked, "GET /bot****") || strings.Contains(blocked+h.log.String(), "wJalr") {
+			t.Errorf("blocked: %s", blocked)
+		}
+	}
 }

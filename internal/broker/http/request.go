@@ -25,7 +25,7 @@ type plan struct {
 
 func (s *session) serve(w http.ResponseWriter, r *http.Request, conn *gathered) {
 	p, err := s.judge(r)
-	event := broker.Event{Protocol: "http", Dest: s.dest.String(), Action: r.Method + " " + cmp.Or(p.path.String(), r.URL.EscapedPath())}
+	event := broker.Event{Protocol: "http", Dest: s.dest.String(), Action: r.Method + " " + cmp.Or(p.path.String(), r.URL.EscapedPath()), Raw: r.RequestURI}
 	refuse := func(why error) {
 		event.Refused, event.Item = why.Error(), ""
 		_ = s.Audit(event)
