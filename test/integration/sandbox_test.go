@@ -273,3 +273,18 @@ func TestOutputDoesNotGrowTheKeeper(t *testing.T) {
 		t.Errorf("the keeper's peak grew by %d kB from %d", grown, before)
 	}
 }
+
+// Every sandbox starts the binary twice, and Go sets packages up in an order of
+// its own. One more import in package ns can put the slow ones before it.
+func TestSandboxesSkipTheSlowPackages(t *testing.T) {
+	trace := func(name string) string {
+		out, _ := (&exec.Cmd{Path: binary, Args: []string{name, "version"}, Env: []string{"GODEBUG=inittrace=1"}}).CombinedOutput()
+		return string(out)
+	}
+	whole, role := trace("abadge-sandbox"), trace("abadge-sandbox: idmap")
+	for _, slow := range []string{"github.com/santhosh-tekuri/jsonschema/v6", "golang.org/x/crypto/ssh", "net/http"} {
+		if line := "init " + slow + " @"; !strings.Contains(whole, line) || strings.Contains(role, line) {
+			t.Errorf("%s is set up before package ns, or not at all", slow)
+		}
+	}
+}

@@ -2,8 +2,8 @@ package rule
 
 import (
 	"fmt"
-	"net/http"
 	"net/netip"
+	"net/textproto"
 	"slices"
 	"strings"
 )
@@ -113,7 +113,7 @@ func (k *Keys) checkSwap(brokered bool) *Problem {
 		if !isMethod(strings.Map(digitsAsLetters, strings.ToUpper(name))) {
 			return problem("headers", i, "is not a header name")
 		}
-		switch http.CanonicalHeaderKey(name) {
+		switch textproto.CanonicalMIMEHeaderKey(name) {
 		case "Host", "Connection", "Content-Length", "Transfer-Encoding", "Te", "Trailer", "Upgrade", "Proxy-Authorization":
 			return problem("headers", i, "is a header that is not passed on")
 		}
@@ -177,7 +177,7 @@ func (k *Keys) reachesRPC(r Rule) bool {
 		candidates = append(candidates, r.path)
 	}
 	return slices.ContainsFunc(candidates, func(segments []string) bool {
-		req := Request{http.MethodPost, r.tls, r.dest, Path{segments: segments}}
+		req := Request{"POST", r.tls, r.dest, Path{segments: segments}}
 		return r.allows(req) && !slices.ContainsFunc(k.Deny, func(d Rule) bool { return d.denies(req) })
 	})
 }
