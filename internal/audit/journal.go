@@ -52,9 +52,17 @@ func (l *Log) Begin(call Call, maxUses map[string]int, rows []Row) error {
 	})
 }
 
-// Finish records a run's outcome.
+// Finish records a run's outcome. Only for a call with a callId, whose repeat must
+// get this result, does it wait for the disk. For others that follows in a moment,
+// and a power cut before then leaves the run unknown, as one a moment earlier would.
 func (l *Log) Finish(result wire.Run, row Row) error {
-	return l.write(func(tx *sql.Tx) ([]Row, error) { return []Row{row}, setResult(tx, result) })
+	err := l.commit(func(tx *sql.Tx) ([]Row, error) { return []Row{row}, setResult(tx, result) })
+	if err == nil && row.Meta.CallID != "" {
+		return l.sync()
+	}
+	// A failure refuses the next call.
+	time.AfterFunc(2*time.Millisecond, func() { _ = l.sync() })
+	return err
 }
 
 func setResult(tx *sql.Tx, result wire.Run) error {

@@ -41,12 +41,17 @@ type Log struct {
 	db        *sql.DB
 	retention Retention
 
-	mu      sync.Mutex // orders writes, and so the calls of ship
+	mu       sync.Mutex // orders commits
+	unsynced []numbered
+	mirror   *mirror
+	pruned   time.Time
+	since    int // rows appended since then
+
+	syncing sync.Mutex // guards the rest
+	journal *os.File   // the database's write-ahead log; nil if it is in memory
+	syncErr error
 	ship    func(line []byte)
 	shipped int64
-	mirror  *mirror
-	pruned  time.Time
-	since   int // rows appended since then
 }
 
 // Open opens the log at path. Only init may create one: a log that started
@@ -56,7 +61,19 @@ func Open(path string, create bool) (*Log, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Log{db: db, retention: DefaultRetention}, nil
+	l := &Log{db: db, retention: DefaultRetention}
+	if path == sqlite.Memory {
+		return l, nil
+	}
+	// NORMAL is FULL less the sync of the journal after each commit, which sync does.
+	if _, err = db.Exec(`PRAGMA synchronous = NORMAL`); err == nil {
+		l.journal, err = os.Open(path + "-wal")
+	}
+	if err != nil {
+		db.Close()
+		return nil, err
+	}
+	return l, nil
 }
 
 // OpenPrivate makes a private daemon's log, which lives in memory. If file is
@@ -71,15 +88,27 @@ func OpenPrivate(file *os.File) (*Log, error) {
 }
 
 // Close closes the log.
-func (l *Log) Close() error { return l.db.Close() }
+func (l *Log) Close() error {
+	defer l.journal.Close()
+	return errors.Join(l.sync(), l.db.Close())
+}
 
 // Append adds rows, which are on disk when it returns nil.
 func (l *Log) Append(rows ...Row) error {
 	return l.write(func(*sql.Tx) ([]Row, error) { return rows, nil })
 }
 
-// write commits what change does together with the rows that it returns.
+// write is commit, and returns once that is on disk.
 func (l *Log) write(change func(*sql.Tx) ([]Row, error)) error {
+	if err := l.commit(change); err != nil {
+		return err
+	}
+	return l.sync()
+}
+
+// commit makes what change does one transaction with the rows that it returns.
+// That outlasts the process at once, and a power cut after the next sync.
+func (l *Log) commit(change func(*sql.Tx) ([]Row, error)) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var lines [][]byte
@@ -112,18 +141,10 @@ func (l *Log) write(change func(*sql.Tx) ([]Row, error)) error {
 		}
 		return l.mirror.append(lines)
 	})
-	if err != nil || l.ship == nil {
-		return err
+	for i := 0; err == nil && i < len(lines); i++ {
+		l.unsynced = append(l.unsynced, numbered{before.ID + 1 + int64(i), lines[i]})
 	}
-	if l.shipped != before.ID {
-		l.catchUp()
-		return nil
-	}
-	for _, line := range lines {
-		l.ship(line)
-		l.shipped++
-	}
-	return nil
+	return err
 }
 
 func (l *Log) head(tx *sql.Tx) (head Head, written int64, err error) {
@@ -133,37 +154,6 @@ func (l *Log) head(tx *sql.Tx) (head Head, written int64, err error) {
 		return l.mirror.start(), 0, nil
 	}
 	return headOf(head.ID, line), written, err
-}
-
-// ShipTo has every row passed to ship, in order, starting with those that
-// administrative commands wrote since a daemon last did.
-func (l *Log) ShipTo(ship func(line []byte)) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	err := l.db.QueryRow(`SELECT id FROM log WHERE line ->> 'surface' IS NOT ? ORDER BY id DESC LIMIT 1`, Admin).Scan(&l.shipped)
-	if err != nil && !errors.Is(err, sql.ErrNoRows) {
-		return err
-	}
-	l.ship = ship
-	return nil
-}
-
-// CatchUp ships the rows that other processes wrote.
-func (l *Log) CatchUp() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.ship != nil {
-		l.catchUp()
-	}
-}
-
-func (l *Log) catchUp() {
-	// What cannot be read now is shipped with the next row.
-	_ = l.Scan(l.shipped, func(id int64, line []byte) error {
-		l.ship(line)
-		l.shipped = id
-		return nil
-	})
 }
 
 // Scan calls each for every row after the id after, oldest first, all from one

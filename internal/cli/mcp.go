@@ -3,6 +3,7 @@ package cli
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 
 	"github.com/spf13/cobra"
 
@@ -20,6 +21,8 @@ func (a *app) mcpCommand() *cobra.Command {
 				return err
 			}
 			defer stop()
+			// The front only relays, and waking a second processor takes longer than that.
+			runtime.GOMAXPROCS(1)
 			return mcp.Serve(cmd.Context(), client, os.Stdin, os.Stdout)
 		},
 	}

@@ -6,11 +6,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
 
 	"abadge-sandbox/internal/item"
+	"abadge-sandbox/internal/ns"
 	"abadge-sandbox/internal/pattern"
 	"abadge-sandbox/internal/policy"
 	"abadge-sandbox/internal/secret"
@@ -26,6 +28,7 @@ type admission struct {
 	dir     string
 	named   map[string]*wanted // what each {{mount:…}} was matched as
 	network *network
+	sandbox func() (*ns.Sandbox, error) // waits for the claim; nil if none was made
 }
 
 // wanted is one secret of a call.
@@ -45,8 +48,8 @@ func (a *admission) wipe() {
 }
 
 // admit is the gate. Every run passes it, under the policy of that moment, and
-// no value is delivered that it did not return. The caller wipes the admission,
-// also after an error.
+// no value is delivered that it did not return. The caller wipes the admission
+// and closes its sandbox, also after an error.
 func (k *Keeper) admit(c *call, args wire.UseSecret, a *admission) error {
 	if err := k.decide(c, args, a); err != nil {
 		return err
@@ -56,6 +59,9 @@ func (k *Keeper) admit(c *call, args wire.UseSecret, a *admission) error {
 	} else if err := k.spendRate(a.Grants); err != nil {
 		return err
 	}
+	// The launcher works on this while the values are read.
+	a.sandbox = sync.OnceValues(func() (*ns.Sandbox, error) { return k.claim(a.Grants) })
+	go func() { _, _ = a.sandbox() }()
 	// An item is read once, so that its fields in one run are of one version.
 	read := map[string]secret.Fields{}
 	for _, s := range a.secrets {

@@ -146,9 +146,15 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 		free()
 	}
 	defer func() {
-		if err != nil {
-			release()
+		if err == nil {
+			return
 		}
+		if a.sandbox != nil {
+			if unused, err := a.sandbox(); err == nil {
+				unused.Close()
+			}
+		}
+		release()
 	}()
 	if err := k.admit(c, args, a); err != nil {
 		return nil, err
@@ -157,7 +163,7 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 	if err != nil {
 		return nil, err
 	}
-	sandbox, err := k.claim(a.Grants)
+	sandbox, err := a.sandbox()
 	if err != nil {
 		return nil, err
 	}
@@ -165,7 +171,6 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 	r = k.newRun(c, args, a, entry, sandbox)
 	if err := k.commit(c, a, r, entry); err != nil {
 		k.forget(r)
-		sandbox.Close()
 		r.abandon()
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package ns
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
@@ -78,8 +79,19 @@ func (p *initProcess) prepare() error {
 		p.workspace = files[1]
 	}
 	spareThreads()
+	rehearse()
 	// Filter last: it forbids setting the core limit.
 	return errors.Join(ignoreSignals(), p.setLimits(), seccomp.Load(p.Filter))
+}
+
+// rehearse pays in the pool what a first use costs: page faults, and the JSON
+// package learning the types. The results are of no interest.
+func rehearse() {
+	data, _ := json.Marshal(order{Start: &Command{Argv: []string{"x"}, Env: [][]byte{{0}}, Files: []File{{}}, Listen: []Address{{}}}})
+	_ = json.Unmarshal(data, new(order))
+	_, _ = json.Marshal(report{Exit: &Exit{}})
+	_, _ = exec.LookPath("/")
+	_, _ = syscall.ForkExec("/", []string{"x"}, nil)
 }
 
 // spareThreads leaves the runtime all the threads that it will need. Once the

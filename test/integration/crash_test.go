@@ -152,6 +152,35 @@ func TestNothingOutlivesTheDaemon(t *testing.T) {
 	}
 }
 
+// A kill cannot show whether a commit would outlast a power cut. The order of the
+// keeper's system calls can: a sync of the log's journal, and only then the command.
+func TestTheRowIsOnDiskBeforeTheCommandStarts(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, multiUser)
+	c := h.serve(open())
+	trace := h.command(0, needProgram(t, "strace"), "-f", "-y", "-e", "pwrite64,fdatasync,fsync,sendmsg", "-p", fmt.Sprint(h.keeperPID()))
+	var calls lockedBuffer
+	trace.Stderr = &calls
+	must(t, trace.Start())
+	defer func() {
+		_ = trace.Process.Kill()
+		_ = trace.Wait()
+	}()
+	eventually(t, "strace is attached", func() bool { return strings.Contains(calls.String(), "attached") })
+	c.exits(0, shell("true"))
+	synced := func(calls string) bool {
+		write, sync := strings.LastIndex(calls, "pwrite64("), strings.LastIndex(calls, "fdatasync(")
+		return write >= 0 && sync > write && strings.Contains(calls[sync:], "audit.db-wal")
+	}
+	eventually(t, "the outcome is synced too", func() bool {
+		_, after, _ := strings.Cut(calls.String(), `{\"Start\"`)
+		return synced(after)
+	})
+	if before, _, _ := strings.Cut(calls.String(), `{\"Start\"`); !synced(before) {
+		t.Errorf("before the start:\n%s", before)
+	}
+}
+
 func TestOneDaemonForEachStore(t *testing.T) {
 	eachMode(t, func(t *testing.T, h *host) {
 		c := h.serve(open())
