@@ -295,3 +295,19 @@ func TestLastBytesOfACommandArrive(t *testing.T) {
 	}
 	eventually(t, "every byte arrives", func() bool { return got.String() == "xxxxxxxxxx" })
 }
+
+func TestNoProxy(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, multiUser)
+	s := h.webService(wantsCanary(says("welcome")))
+	h.addItem("token", canary)
+	h.setPolicy(grant("api", "brokered", "token", "env = 'TOKEN'", "output = true", fmt.Sprintf("ca_file = %q\nhttp = ['%s/**']", s.caFile, s.url)))
+	// Dialled directly, the name leads to loopback, which the guard refuses.
+	hosts := h.write(h.dir+"/hosts", "127.0.0.1 api.test\n", 0, 0o644)
+	for exempt, want := range map[string]string{"other.test": "welcome", "api.test": "refused this request"} {
+		h.env = []string{s.proxy(h), "NO_PROXY=" + exempt}
+		h.startCommand(h.inNamespace("mount --bind "+hosts+" /etc/hosts", 0, "daemon"))
+		h.connect().prints(want, curlWithToken+s.url)
+		h.stop()
+	}
+}
