@@ -34,6 +34,7 @@ const (
 type output struct {
 	granted  bool // read_output may show it
 	debug    bool
+	toShell  bool  // the run command prints it
 	afterEnd bool  // a real value is in the sandbox, so nothing shows before it is all checked
 	live     *call // who gets it as it comes, if anyone
 	withheld bool  // set before the run is done
@@ -51,9 +52,10 @@ type stream struct {
 func newOutput(c *call, a *admission, background bool) *output {
 	o := &output{server: c.server, granted: a.Output, debug: c.shell != nil && c.shell.Debug, afterEnd: a.Level != policy.Brokered}
 	shown := o.granted || o.debug
+	o.toShell = shown && c.shell != nil && !background
 	if shown && o.afterEnd {
 		o.masker = mask.New(a.exposed()...)
-	} else if shown && c.shell != nil && !background {
+	} else if o.toShell {
 		o.live = c
 	}
 	for i := range o.streams {

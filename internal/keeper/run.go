@@ -212,7 +212,7 @@ func hint(status wire.RunStatus, exit ns.Exit, o *output) string {
 		return hintWithheld
 	case exit.Code == 128+9:
 		return "the command was killed, perhaps for passing the grant's memory cap"
-	case exit.Code == 0:
+	case exit.Code == 0 || o.toShell:
 		return ""
 	case o.granted:
 		return "the command failed; read_output shows what it wrote"

@@ -48,7 +48,7 @@ func besideDirect(b *testing.B, handler http.HandlerFunc, script string) (direct
 	c := h.serve(s.network(), grant("api", "brokered", "token", "env = 'TOKEN'", "output = true", fmt.Sprintf("http = ['%s/**']", s.URL)))
 	script = strings.ReplaceAll(script, "URL", s.URL)
 	var directs, brokereds []float64
-	for b.Loop() {
+	for range 7 {
 		cmd := h.command(h.agentUID, "sh", "-c", script)
 		cmd.Env = append(cmd.Env, "TOKEN="+canary, "SSL_CERT_FILE="+s.caFile)
 		directs = append(directs, decode[float64](b, h.execute(cmd).ok()))

@@ -404,7 +404,5 @@ func BenchmarkPluginCall(b *testing.B) {
 	h, r := anyHost(b), newRemote(b, plugintest.Stateless)
 	c := h.serve(r.table(h, "p", `rate = "100000/s"`))
 	c.awaitTool("p__echo")
-	for b.Loop() {
-		c.plugin("p__echo", args{"n": 1})
-	}
+	race(b, 1, 500, 0, []*contender{{name: "a plugin's tool, over HTTP", once: func() { c.plugin("p__echo", args{"n": 1}) }}})
 }

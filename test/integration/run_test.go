@@ -36,7 +36,10 @@ func TestRunCommand(t *testing.T) {
 	if out := h.debug("sh", "-c", "echo before $ABADGE_SECRET after").ok(); !strings.HasPrefix(out, "before ***") || !strings.HasSuffix(out, "* after\n") {
 		t.Errorf("--debug shows %q", out)
 	}
-	if rows := h.audit("--event", "run.debug"); len(rows) != 1 {
+	if r := h.debug("sh", "-c", "echo why >&2; exit 3"); r.code != 3 || r.stderr != "why\n" {
+		t.Errorf("a failure under --debug: %+v", r)
+	}
+	if rows := h.audit("--event", "run.debug"); len(rows) != 2 {
 		t.Errorf("--debug in the audit log: %+v", rows)
 	}
 }
