@@ -137,7 +137,7 @@ func (s Set) Exact(d Dest) bool {
 func (s Set) Decide(req Request) Verdict {
 	// TRACE echoes the request, CONNECT makes a tunnel, and many servers take
 	// "delete" for the DELETE that a rule denies.
-	if req.Method == "TRACE" || req.Method == "TRACK" || req.Method == "CONNECT" || !isMethod(req.Method) {
+	if slices.Contains([]string{"TRACE", "TRACK", "CONNECT"}, req.Method) || !isMethod(req.Method) {
 		return Verdict{Refused: "this method is never allowed"}
 	}
 	var v Verdict
