@@ -236,7 +236,11 @@ func TestKeep(t *testing.T) {
 		h.unconfined("sh", "-c", "ln -s ../outside/target a.out; ln -s ../outside dist").ok()
 		must(t, unix.Mkfifo(h.workspace+"/b.out", 0o666))
 		keep(0, "rm a.out b.out; touch a.out b.out")
-		if r := keep(0, "rm dist; mkdir dist; touch dist/x"); !strings.Contains(r.Hint, "not every file") {
+		const replaceLink = "rm dist; mkdir dist; touch dist/x"
+		if h.mode == singleUser && !kernelAtLeast(6, 6) {
+			// There an overlay in a user namespace cannot put a directory where it removed something.
+			keep(1, replaceLink)
+		} else if r := keep(0, replaceLink); !strings.Contains(r.Hint, "not every file") {
 			t.Errorf("through a linked directory: %+v", r)
 		}
 		has("./a.out ./b.out")

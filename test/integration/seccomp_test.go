@@ -65,6 +65,13 @@ func init() {
 	}
 }
 
+// bpfIsOff reports whether the kernel refuses ordinary users any bpf call, as the
+// filter does, which leaves no control. Later kernels read the arguments first.
+func bpfIsOff() bool {
+	setting, _ := os.ReadFile("/proc/sys/kernel/unprivileged_bpf_disabled")
+	return string(setting) != "0\n" && !kernelAtLeast(6, 5)
+}
+
 func TestSeccomp(t *testing.T) {
 	eachMode(t, func(t *testing.T, h *host) {
 		h.showTools()
@@ -72,7 +79,7 @@ func TestSeccomp(t *testing.T) {
 		confined := strings.Fields(h.debug(probe, "syscalls").ok())
 		free := strings.Fields(h.unconfined(probe, "syscalls").ok())
 		for i, a := range attempts {
-			if want := fmt.Sprint(int(a.want)); confined[i] != want || free[i] == want {
+			if want := fmt.Sprint(int(a.want)); confined[i] != want || free[i] == want && (a.name != "bpf" || !bpfIsOff()) {
 				t.Errorf("%s: errno %s in the sandbox and %s outside; want %s only inside", a.name, confined[i], free[i], want)
 			}
 		}
