@@ -124,3 +124,27 @@ func (l *Log) Uses(grant string) (count int, err error) {
 	err = l.db.QueryRow(`SELECT coalesce((SELECT count FROM uses WHERE grant_name = ?), 0)`, grant).Scan(&count)
 	return count, err
 }
+
+// Learn adds the calls and the spent uses of the log at path to l's. That is on
+// disk with l's next row.
+func (l *Log) Learn(path string) error {
+	// Opening brings it to this release's format.
+	other, err := Open(path, false)
+	if err != nil {
+		return err
+	}
+	if err := other.Close(); err != nil {
+		return err
+	}
+	if _, err := l.db.Exec(`ATTACH ? AS other`, path); err != nil {
+		return err
+	}
+	err = sqlite.Write(l.db, func(tx *sql.Tx) error {
+		_, err := tx.Exec(`
+			INSERT OR IGNORE INTO main.runs SELECT * FROM other.runs;
+			INSERT INTO main.uses SELECT * FROM other.uses WHERE true ON CONFLICT DO UPDATE SET count = max(count, excluded.count)`)
+		return err
+	})
+	_, detachErr := l.db.Exec(`DETACH other`)
+	return errors.Join(err, detachErr)
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"abadge-sandbox/internal/sqlite"
@@ -49,7 +50,7 @@ type Log struct {
 
 	syncing sync.Mutex // guards the rest
 	journal *os.File   // the database's write-ahead log; nil if it is in memory
-	syncErr error
+	syncErr atomic.Pointer[os.SyscallError]
 	ship    func(line []byte)
 	shipped int64
 }
@@ -100,6 +101,10 @@ func (l *Log) Append(rows ...Row) error {
 
 // write is commit, and returns once that is on disk.
 func (l *Log) write(change func(*sql.Tx) ([]Row, error)) error {
+	// Or a call that is bound to be refused would spend its callId and a use.
+	if failed := l.syncErr.Load(); failed != nil {
+		return failed
+	}
 	if err := l.commit(change); err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package audit
 
 import (
 	"errors"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -58,6 +59,23 @@ func TestTheJournalHoldsNothingThatACommandChose(t *testing.T) {
 	err := errors.Join(l.Begin(call, nil, nil), l.Finish(wire.Run{RunID: call.RunID, Status: wire.Exited, Blocked: []string{"a name"}}, Row{}))
 	if _, result, lookupErr := l.Lookup(call); errors.Join(err, lookupErr) != nil || result.Status != wire.Exited || result.Blocked != nil {
 		t.Errorf("%+v, %v", result, err)
+	}
+}
+
+func TestAFailedSyncIsFinalAndSpendsNothingMore(t *testing.T) {
+	l := memoryLog(t, DefaultRetention)
+	// A pipe cannot be synced.
+	pipe, other, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	other.Close()
+	if l.journal = pipe; l.Append(Row{}) == nil {
+		t.Fatal("the sync did not fail")
+	}
+	err = l.Begin(Call{RunID: NewRunID()}, map[string]int{"g": 1}, []Row{{}})
+	if uses, _ := l.Uses("g"); err == nil || uses != 0 {
+		t.Errorf("%d uses, %v", uses, err)
 	}
 }
 

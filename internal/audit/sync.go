@@ -24,12 +24,17 @@ func (l *Log) sync() error {
 	l.mu.Unlock()
 	// A failure is final: the kernel drops what it could not write, and a later
 	// sync would succeed over the gap.
-	if len(rows) > 0 && l.journal != nil && l.syncErr == nil {
-		l.syncErr = os.NewSyscallError("fdatasync", unix.Fdatasync(int(l.journal.Fd())))
+	if len(rows) > 0 && l.journal != nil {
+		if err := unix.Fdatasync(int(l.journal.Fd())); err != nil {
+			l.syncErr.Store(&os.SyscallError{Syscall: "fdatasync", Err: err})
+		}
+	}
+	if failed := l.syncErr.Load(); failed != nil {
+		return failed
 	}
 	for _, row := range rows {
 		switch {
-		case l.syncErr != nil || l.ship == nil || row.id <= l.shipped:
+		case l.ship == nil || row.id <= l.shipped:
 		case row.id == l.shipped+1:
 			l.ship(row.line)
 			l.shipped++
@@ -37,7 +42,7 @@ func (l *Log) sync() error {
 			l.catchUp()
 		}
 	}
-	return l.syncErr
+	return nil
 }
 
 // ShipTo has every row passed to ship, in order, starting with those that

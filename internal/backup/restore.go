@@ -2,12 +2,14 @@ package backup
 
 import (
 	"archive/tar"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"abadge-sandbox/internal/audit"
 	"abadge-sandbox/internal/secret"
@@ -38,6 +40,8 @@ type Restored struct {
 	// KeptLog means that Dir had a log. It is never wound back: it knows which
 	// calls have run and how much of each grant is used up.
 	KeptLog bool
+	// OldKey is where a key file that had no store was put, if there was one.
+	OldKey string
 }
 
 // From restores the decrypted backup r. The store changes in one transaction,
@@ -71,7 +75,23 @@ func (o Restore) From(r io.Reader) (done Restored, err error) {
 	if done.KeptLog, err = o.record(filepath.Join(scratch, audit.DatabaseFile)); err != nil {
 		return done, err
 	}
+	if done.OldKey, err = o.spareKey(key); err != nil {
+		return done, err
+	}
 	return done, staged.CopyTo(o.Dir, key)
+}
+
+// spareKey keeps a key file whose store is not in Dir. That store may have been
+// moved away to be salvaged, and this is its only key.
+func (o Restore) spareKey(restored secret.Value) (string, error) {
+	path := filepath.Join(o.Dir, store.KeyFile)
+	old, err := os.ReadFile(path)
+	defer clear(old)
+	if _, hasStore := os.Lstat(filepath.Join(o.Dir, store.DatabaseFile)); errors.Is(err, fs.ErrNotExist) || hasStore == nil || bytes.Equal(old, restored.Reveal()) {
+		return "", nil
+	}
+	spare := fmt.Sprintf("%s.before-restore.%d", path, time.Now().UnixMilli())
+	return spare, os.Link(path, spare)
 }
 
 // present looks at the store that would be replaced, if there is one.
@@ -101,6 +121,13 @@ func (o Restore) record(staged string) (kept bool, err error) {
 	}
 	if err != nil {
 		return kept, err
+	}
+	if kept {
+		// It may be a new host's, which knows nothing of the calls before the backup.
+		if err := log.Learn(staged); err != nil {
+			log.Close()
+			return kept, err
+		}
 	}
 	// Closing folds the journal into the file and syncs it.
 	if err := errors.Join(log.Append(o.Row), log.Close()); err != nil || kept {

@@ -204,9 +204,12 @@ func restore(l home.Layout, archive io.Reader, how backup.Restore) error {
 	case err != nil:
 		return err
 	case done.KeptLog:
-		fmt.Printf("Restored the store (items: %d), and kept this host's audit log.\n", done.Items)
+		fmt.Printf("Restored the store (items: %d), and kept this host's audit log.\nThe backup's callIds and spent uses count here too; its audit rows stay in the backup.\n", done.Items)
 	default:
 		fmt.Printf("Restored the store (items: %d) and the audit log.\n", done.Items)
+	}
+	if done.OldKey != "" {
+		fmt.Printf("The key that was here is now %s. Remove it unless you still need its store.\n", done.OldKey)
 	}
 	return nil
 }

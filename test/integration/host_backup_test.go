@@ -296,3 +296,30 @@ func TestKeyAsCredential(t *testing.T) {
 		wholeItems(h)
 	})
 }
+
+func TestRestoreAfterInitRemembersCallsAndUses(t *testing.T) {
+	t.Parallel()
+	h, other := anyHost(t), anyHost(t)
+	policy, once := effectGrant+"max_uses = 1", effect.with(args{"callId": "once"})
+	h.serve(policy).exits(0, once)
+	recipient, identity := ageKey(other)
+	h.admin("backup", "--recipient", recipient, h.home+"/backup.age").ok()
+	sealed, err := os.ReadFile(h.home + "/backup.age")
+	must(t, err)
+
+	// Its own store is moved away, as one does with a damaged one.
+	key := stateFile(other, "key")
+	must(t, os.Rename(other.home+"/state/items.db", other.home+"/moved.db"))
+	other.adminWith(string(sealed), "restore", "--identity", identity, "-").ok()
+	spared, _ := filepath.Glob(other.home + "/state/key.before-restore.*")
+	if len(spared) != 1 || !bytes.Equal(stateFile(other, filepath.Base(spared[0])), key) {
+		t.Errorf("the moved store's key is lost: %v", spared)
+	}
+	other.setPolicy(policy)
+	other.start()
+	c := other.connect()
+	if c.exits(0, once); other.effects() != 0 {
+		t.Error("the call ran again")
+	}
+	c.refused("PERMISSION_EXPIRED", "use_secret", effect)
+}
