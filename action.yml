@@ -25,6 +25,8 @@ runs:
       run: |
         sudo apt-get update -q
         sudo apt-get install -qy --no-install-recommends libseccomp-dev
+        # The runner image lets every account write there, and root will run this binary.
+        sudo chmod go-w /usr/local/bin
         make build
         sudo env "PATH=$PATH" make install
 

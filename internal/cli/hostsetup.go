@@ -137,9 +137,15 @@ func (h *hostSetup) plan() (steps []step, err error) {
 	} else if h.workspace = agent.Workspace; h.workspace == "" {
 		return append(steps, h.storeAndService()...), nil
 	}
-	if info, err := os.Stat(h.workspace); missing(h.workspace) {
+	info, err := os.Stat(h.workspace)
+	fit := err == nil && info.IsDir() && account.Owner(info).UID == id.UID
+	// Root must not make or hand over a directory by way of the agent's links.
+	if at := (policyfs.Writer{UID: id.UID, Groups: id.Groups()}).Reaches(filepath.Dir(h.workspace)); !fit && at != "" {
+		return nil, withHint(fmt.Errorf("%s is not a directory of %s's, who can change the way to it at %s", h.workspace, h.user, at),
+			"make it as that account, or pass another --workspace")
+	} else if missing(h.workspace) {
 		steps = append(steps, step{"make the workspace " + h.workspace, h.makeWorkspace})
-	} else if err != nil || !info.IsDir() || account.Owner(info).UID != id.UID {
+	} else if !fit {
 		return nil, withHint(fmt.Errorf("%s exists, and is not a directory of %s's", h.workspace, h.user), "chown it, or pass another --workspace")
 	}
 	if agent == nil {

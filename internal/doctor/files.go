@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"abadge-sandbox/internal/account"
 	"abadge-sandbox/internal/home"
@@ -24,6 +25,11 @@ func checkFiles(l home.Layout, setup policyfs.Setup) []Finding {
 	state, _ := os.ReadDir(l.State)
 	c.owned(l.State, setup.Keeper.UID, others)
 	for _, e := range state {
+		// The keeper's account picks these, so no cure may have root follow or paste one.
+		if e.Type()&fs.ModeSymlink != 0 || strings.Trim(e.Name(), "abcdefghijklmnopqrstuvwxyz0123456789.-") != "" {
+			c.add(Fail, "find out who put it there, and remove it", "%s holds %q, a link or a name that is not the store's", l.State, e.Name())
+			continue
+		}
 		c.owned(filepath.Join(l.State, e.Name()), setup.Keeper.UID, others)
 	}
 	self, dropIns := os.Geteuid(), filepath.Join(l.Policy, policyfs.DropIns)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -33,7 +34,12 @@ func checkWorkspace(agent *policy.Agent) []Finding {
 		return nil
 	}
 	if info, err := os.Stat(agent.Workspace); err != nil || !info.IsDir() || account.Privileged() && account.Owner(info).UID != agent.UID {
-		c.add(Fail, fmt.Sprintf("run 'install -d -o %s %s'", agent.User, agent.Workspace), "%s is not a directory that the agent owns", agent.Workspace)
+		cure := fmt.Sprintf("run 'install -d -o %s %s'", agent.User, agent.Workspace)
+		// Root would follow a link of the agent's, and give it whatever that leads to.
+		if account.Privileged() && (policyfs.Writer{UID: agent.UID, Groups: agent.Groups()}).Reaches(filepath.Dir(agent.Workspace)) != "" {
+			cure = "as the agent, never as root, remove what is there and make the directory"
+		}
+		c.add(Fail, cure, "%s is not a directory that the agent owns", agent.Workspace)
 		return c.findings
 	}
 	c.failOn(probe(agent.Workspace, policy.Scratch))

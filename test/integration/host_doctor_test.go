@@ -125,5 +125,19 @@ func TestHostSetupPlan(t *testing.T) {
 	plan("--agent-user=nobody").fails(1, "shared")
 	plan("--workspace=work").fails(1, "absolute")
 	plan("--workspace=/etc").fails(1, "/etc exists")
+	plan("--workspace=/tmp/never-made").fails(1, "can change the way to it")
 	h.agent("host", "setup", "--dry-run").fails(1, "needs root")
+}
+
+func TestNoCureHasRootFollowALink(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, multiUser)
+	h.workspace += "/inner"
+	h.setPolicy("")
+	must(t, os.Symlink("/usr/local/bin", h.workspace))
+	must(t, os.Symlink("/etc/passwd", h.home+"/state/link"))
+	c := examine(h).has(doctor.Fail, "workspace", "never as root").has(doctor.Fail, "files", "remove it")
+	if cures := fmt.Sprint(c.Findings); strings.Contains(cures, "install -d") || strings.Contains(cures, "chown") {
+		t.Errorf("the cures: %s", cures)
+	}
 }
