@@ -106,7 +106,7 @@ func isProfile(target item.Ref) bool { return target.ID == "" && target.Label ==
 func (k *Keeper) listItems(c *call, _ wire.None) (wire.Items, error) {
 	usage := k.usage()
 	live := slices.DeleteFunc(slices.Clone(c.agent.Grants), func(g *policy.Grant) bool { return g.Lapsed(usage) != nil })
-	items, err := k.covered(c.policy, live)
+	items, err := inTurn(c, c.share.listing, func() ([]found, error) { return k.covered(c.policy, live) })
 	items = k.withVersions(c, items)
 	slices.SortStableFunc(items, func(a, b found) int { return b.Created.Compare(a.Created) })
 	result := wire.Items{Items: []wire.Item{}}

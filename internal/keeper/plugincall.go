@@ -33,6 +33,8 @@ func (k *Keeper) callPlugin(c *call, args wire.CallPlugin) (wire.PluginResult, e
 		return wire.PluginResult{}, err
 	}
 	defer func() { <-l.calls }()
+	// Its place in l.calls bounds the request now, and a slow plugin must hold up no other.
+	c.releaseRequest()
 
 	ctx, cancel := context.WithTimeout(c.ctx, p.Timeout)
 	defer cancel()

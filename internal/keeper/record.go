@@ -124,7 +124,7 @@ func (k *Keeper) getAudit(c *call, args wire.GetAudit) (wire.Entries, error) {
 		}
 		itemID = cmp.Or(f.ID, f.String())
 	}
-	rows, err := k.audit.Recent(c.agent.Name, itemID, limit)
+	rows, err := inTurn(c, c.share.listing, func() ([]audit.Row, error) { return k.audit.Recent(c.agent.Name, itemID, limit) })
 	orNull := func(s string) *string {
 		if s == "" {
 			return nil

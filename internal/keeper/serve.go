@@ -30,9 +30,10 @@ type call struct {
 	// row is what has been learnt of the call, for the record if it is refused.
 	row audit.Row
 
-	share   *share
-	conn    *net.UnixConn
-	sending sync.Mutex
+	share          *share
+	releaseRequest func() // lets the account send another large request
+	conn           *net.UnixConn
+	sending        sync.Mutex
 }
 
 func (c *call) send(reply wire.Reply) error {
@@ -75,11 +76,11 @@ func op[Args, Result any](who audience, do func(*Keeper, *call, Args) (Result, e
 }
 
 var operations = map[wire.Op]operation{
-	wire.OpListItems:       op(agents, inTurn((*Keeper).listItems)),
+	wire.OpListItems:       op(agents, (*Keeper).listItems),
 	wire.OpListGrants:      op(agents, (*Keeper).listGrants),
 	wire.OpUseSecret:       op(agents, (*Keeper).useSecret),
 	wire.OpMountSecret:     op(agents, (*Keeper).mountSecret),
-	wire.OpGetAudit:        op(agents, inTurn((*Keeper).getAudit)),
+	wire.OpGetAudit:        op(agents, (*Keeper).getAudit),
 	wire.OpReadOutput:      op(agents, (*Keeper).readOutput),
 	wire.OpCallPlugin:      op(agents, (*Keeper).callPlugin),
 	wire.OpReleaseMount:    op(agentsAlways, (*Keeper).releaseMount),
@@ -138,7 +139,8 @@ func (k *Keeper) handle(c *call, hangUp func()) (json.RawMessage, error) {
 	defer func() { <-share.connections }()
 	c.share = share
 	request, release, err := c.read(stranger)
-	defer release()
+	c.releaseRequest = sync.OnceFunc(release)
+	defer c.releaseRequest()
 	if err != nil {
 		return nil, err
 	}

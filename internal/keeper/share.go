@@ -64,25 +64,18 @@ func (c *call) take(slots chan struct{}) (release func(), err error) {
 	}
 }
 
-func decode[T any](c *call, data []byte) (v T, err error) {
-	release, err := c.take(c.share.decoding)
-	defer release()
-	if err != nil {
-		return v, err
-	}
-	return wire.Decode[T](data)
+func decode[T any](c *call, data []byte) (T, error) {
+	return inTurn(c, c.share.decoding, func() (T, error) { return wire.Decode[T](data) })
 }
 
-// inTurn is for an operation that reads much of a database.
-func inTurn[Args, Result any](do func(*Keeper, *call, Args) (Result, error)) func(*Keeper, *call, Args) (Result, error) {
-	return func(k *Keeper, c *call, args Args) (result Result, err error) {
-		release, err := c.take(c.share.listing)
-		defer release()
-		if err != nil {
-			return result, err
-		}
-		return do(k, c, args)
+// inTurn runs work that keeps a processor or a database busy, once turn is free.
+func inTurn[T any](c *call, turn chan struct{}, work func() (T, error)) (result T, err error) {
+	release, err := c.take(turn)
+	defer release()
+	if err != nil {
+		return result, err
 	}
+	return work()
 }
 
 // read takes the request. Call release, also after an error, once it is done with.

@@ -113,7 +113,6 @@ func (c *Client) list(ctx context.Context, l lease) (Offer, error) {
 func (o *Offer) add(plugin, upstream string, raw json.RawMessage, masker *mask.Masker) {
 	name := offeredName(plugin, string(masker.Mask([]byte(upstream))))
 	var d definition
-	var schema struct{ Type string }
 	var reason string
 	switch {
 	case json.Unmarshal(maskJSON(raw, masker), &d) != nil || d.Name != upstream || len(upstream) > maxUpstream:
@@ -121,8 +120,8 @@ func (o *Offer) add(plugin, upstream string, raw json.RawMessage, masker *mask.M
 	case len(d.InputSchema) > maxSchema:
 		reason = "its schema is larger than the limit of 16 KiB"
 	// Clients reject a whole list for one such tool, ours included.
-	case json.Unmarshal(d.InputSchema, &schema) != nil || schema.Type != "object":
-		reason = "its schema is not of type object"
+	case !isObjectSchema(d.InputSchema):
+		reason = "its schema is not of type object, or its properties or required are malformed"
 	case mcp.ValidateParamHeaderAnnotations(&mcp.Tool{RawInputSchema: d.InputSchema}) != nil:
 		reason = "its schema has an invalid x-mcp-header"
 	case d.Execution.TaskSupport == "required":
@@ -142,6 +141,21 @@ func (o *Offer) add(plugin, upstream string, raw json.RawMessage, masker *mask.M
 		// maskJSON has sorted the keys and dropped the spaces.
 		Fingerprint: fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q%s", upstream, d.InputSchema))),
 	})
+}
+
+// isObjectSchema checks the three members that MCP itself gives a type.
+func isObjectSchema(raw json.RawMessage) bool {
+	var schema map[string]json.RawMessage
+	var properties map[string]map[string]json.RawMessage
+	var required []string
+	if json.Unmarshal(raw, &schema) != nil || string(schema["type"]) != `"object"` {
+		return false
+	}
+	if text, ok := schema["properties"]; ok && (json.Unmarshal(text, &properties) != nil || properties == nil) {
+		return false
+	}
+	text, ok := schema["required"]
+	return !ok || json.Unmarshal(text, &required) == nil && required != nil
 }
 
 // omitClashes leaves out every tool whose name is taken twice, so that the

@@ -111,6 +111,16 @@ func TestUpstreamWordsAreBounded(t *testing.T) {
 	}
 }
 
+func TestSchemasThatWouldSpoilTheList(t *testing.T) {
+	f := newFixture(t, "h1", plugintest.Stateless)
+	f.lists(`{"tools":[
+		{"name":"fine","inputSchema":{"type":"object","properties":{"a":{}},"required":[]}}, {"name":"cased","inputSchema":{"Type":"object"}},
+		{"name":"list","inputSchema":{"type":"object","properties":[]}}, {"name":"null","inputSchema":{"type":"object","required":null}}]}`)
+	if offer, err := f.listed(); err != nil || len(offer.Tools) != 1 || len(offer.Omitted) != 3 {
+		t.Errorf("%+v, %v", offer, err)
+	}
+}
+
 func TestResultsAreMaskedAndBounded(t *testing.T) {
 	f := newFixture(t, "h2", plugintest.Handshake)
 	returns := func(result *sdk.CallToolResult, err error) string {
