@@ -259,6 +259,10 @@ func (a *app) removeGrant(name string) error {
 			return err
 		}
 		fmt.Printf("Removed %s.\n", file.Path)
+		// As when a plugin runs under it.
+		if _, err := a.loadPolicy(); err != nil {
+			say("warning", "the policy is now invalid, and every call is refused until you mend it: "+strings.SplitN(err.Error(), "\n", 2)[0])
+		}
 		return nil
 	}
 	return withHint(errors.New("there is no such grant"), "'%s policy check' lists the grants, and any file that cannot be read", program)

@@ -83,7 +83,7 @@ func (p Preset) Fill(name string, subject Subject, values map[string]string) ([]
 	var pairs []string
 	for _, key := range p.ParamNames() {
 		value, given := values[key]
-		value, err := p.Params[key].check(value, given)
+		value, err := p.Params[key].check(name, value, given)
 		if err != nil {
 			return nil, fmt.Errorf("the parameter %s %w: want %s", key, err, p.Params[key].Help)
 		}
@@ -104,7 +104,7 @@ func (p Preset) Fill(name string, subject Subject, values map[string]string) ([]
 		p.Name, strings.TrimPrefix(string(head), "[grant]\n"), strings.NewReplacer(pairs...).Replace(strings.Join(lines, ""))), nil
 }
 
-func (p Param) check(value string, given bool) (string, error) {
+func (p Param) check(name, value string, given bool) (string, error) {
 	if !given {
 		if p.Default == nil {
 			return "", errors.New("is missing")
@@ -112,7 +112,9 @@ func (p Param) check(value string, given bool) (string, error) {
 		return *p.Default, nil
 	}
 	// As people paste them from a browser or a git remote.
-	value = strings.TrimSuffix(strings.TrimRight(strings.TrimSpace(value), "/"), ".git")
+	if value = strings.TrimRight(strings.TrimSpace(value), "/"); name == "repo" || name == "project" {
+		value = strings.TrimSuffix(value, ".git")
+	}
 	if ok, err := regexp.MatchString(`^(?:`+p.Pattern+`)$`, value); err != nil || !ok || strings.Contains(value+"/", "../") {
 		return "", errors.New("is not valid")
 	}

@@ -76,7 +76,7 @@ func TestAParameterCannotLeaveItsString(t *testing.T) {
 		for name, param := range p.Params {
 			good := cmp.Or(samples[name], *cmp.Or(param.Default, new("")))
 			for _, bad := range []string{`"`, `'`, `\`, "\nx", "\rx", "{", "/../x", "\x00"} {
-				if _, err := param.check(good+bad, true); err == nil {
+				if _, err := param.check(name, good+bad, true); err == nil {
 					t.Errorf("%s: %s takes %q", p.Name, name, good+bad)
 				}
 			}
@@ -129,6 +129,14 @@ func TestLeastPrivilege(t *testing.T) {
 			if (line[0] == '+') != (refused == "") || (line[0] == '!') != strings.Contains(refused, "denies") {
 				t.Errorf("%s: %s: %s", name, line, refused)
 			}
+		}
+	}
+}
+
+func TestOnlyARepositoryLosesItsSuffix(t *testing.T) {
+	for name, want := range map[string]string{"repo": "app", "database": "app.git"} {
+		if got, err := (Param{Pattern: ".+"}).check(name, "app.git", true); err != nil || got != want {
+			t.Errorf("%s: %q, %v", name, got, err)
 		}
 	}
 }
