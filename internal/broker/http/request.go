@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"io"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"abadge-sandbox/internal/broker"
 	"abadge-sandbox/internal/egress/rule"
@@ -101,6 +103,10 @@ func fold(name string) string { return strings.ReplaceAll(strings.ToLower(name),
 func (s *session) forward(w http.ResponseWriter, r *http.Request, p plan, upstream *http.ClientConn, conn *gathered) {
 	// The upstream may answer while the body is still on its way.
 	_ = http.NewResponseController(w).EnableFullDuplex()
+	body := &duplexBody{ReadCloser: r.Body}
+	body.read.Store(r.ContentLength == 0)
+	r = r.WithContext(r.Context())
+	r.Body = body
 	out := &response{ResponseWriter: w, conn: conn}
 	if p.masked {
 		out.mask(s.Masker())
@@ -108,8 +114,11 @@ func (s *session) forward(w http.ResponseWriter, r *http.Request, p plan, upstre
 	proxy := httputil.ReverseProxy{
 		Rewrite: func(pr *httputil.ProxyRequest) { s.rewrite(pr.Out, p) },
 		// Unlike a Transport, a ClientConn never sends a request again.
-		Transport:      upstream,
-		ModifyResponse: out.prepare,
+		Transport: upstream,
+		ModifyResponse: func(resp *http.Response) error {
+			body.closeUnlessRead(resp.Header)
+			return out.prepare(resp)
+		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
 			// Never the error's own text, which may quote the upstream.
 			text := "got no usable answer from the upstream: the outcome is unknown, so check the effect before trying again"
@@ -166,4 +175,26 @@ func reply(w http.ResponseWriter, r *http.Request, status int, text string) {
 	_ = json.NewEncoder(w).Encode(map[string]string{
 		"message": text, "error": text, "kind": "Status", "apiVersion": "v1", "status": "Failure",
 	})
+}
+
+// A duplexBody is a request's body that may be unfinished when the answer starts.
+// net/http drops such a connection at the next request, which would then fail.
+type duplexBody struct {
+	io.ReadCloser
+	read atomic.Bool
+}
+
+func (b *duplexBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if errors.Is(err, io.EOF) {
+		b.read.Store(true)
+	}
+	return n, err
+}
+
+// closeUnlessRead tells the client in time not to send another request here.
+func (b *duplexBody) closeUnlessRead(answer http.Header) {
+	if !b.read.Load() {
+		answer.Set("Connection", "close")
+	}
 }

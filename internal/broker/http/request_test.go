@@ -203,6 +203,24 @@ func TestClosedUpstreamConnectionIsReplaced(t *testing.T) {
 	}
 }
 
+func TestAnAnswerBeforeTheBodysEndClosesTheConnection(t *testing.T) {
+	r := newRig(t, anyPath, func(w http.ResponseWriter, req *http.Request) {
+		if req.URL.Path == "/early" {
+			w.Header().Set("Connection", "close")
+		} else {
+			_, _ = io.Copy(io.Discard, req.Body)
+		}
+	})
+	for path, sent := range map[string]string{"/early": "a", "/late": "ab"} {
+		conn := must(tls.Dial("tcp", r.address, r.clientTLS))
+		defer conn.Close()
+		fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: api.test\r\nContent-Length: 2\r\n\r\n%s", path, sent)
+		if resp := must(http.ReadResponse(bufio.NewReader(conn), nil)); resp.Close != (path == "/early") {
+			t.Errorf("%s: %s, closing: %v", path, resp.Status, resp.Close)
+		}
+	}
+}
+
 func TestLargeChunkedUploadAfterContinue(t *testing.T) {
 	for _, adjust := range [][]func(*rig){nil, {withHTTP2}} {
 		r := newRig(t, anyPath, func(w http.ResponseWriter, req *http.Request) {

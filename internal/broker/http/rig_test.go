@@ -71,6 +71,7 @@ func newRig(t testing.TB, keys string, handler http.HandlerFunc, adjust ...func(
 		Audit: func(e broker.Event) error {
 			r.mu.Lock()
 			defer r.mu.Unlock()
+			e.Raw = "" // as the keeper never records it
 			r.events = append(r.events, e)
 			return nil
 		},
