@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 
 	"github.com/spf13/cobra"
 
@@ -23,6 +24,8 @@ func (a *app) mcpCommand() *cobra.Command {
 			defer stop()
 			// The front only relays, and waking a second processor takes longer than that.
 			runtime.GOMAXPROCS(1)
+			// On that one processor, a collection would come before the first reply.
+			debug.SetGCPercent(400)
 			return mcp.Serve(cmd.Context(), client, os.Stdin, os.Stdout)
 		},
 	}

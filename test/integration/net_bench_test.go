@@ -39,6 +39,8 @@ func init() {
 
 func median(all []float64) float64 { return slices.Sorted(slices.Values(all))[len(all)/2] }
 
+const besideRounds = 7
+
 // besideDirect runs script by turns in a brokered sandbox and with the real value
 // outside one, against the same server. The script prints a time in seconds.
 func besideDirect(b *testing.B, handler http.HandlerFunc, script string) (direct, brokered float64, h *host) {
@@ -48,7 +50,7 @@ func besideDirect(b *testing.B, handler http.HandlerFunc, script string) (direct
 	c := h.serve(s.network(), grant("api", "brokered", "token", "env = 'TOKEN'", "output = true", fmt.Sprintf("http = ['%s/**']", s.URL)))
 	script = strings.ReplaceAll(script, "URL", s.URL)
 	var directs, brokereds []float64
-	for range 7 {
+	for range besideRounds {
 		cmd := h.command(h.agentUID, "sh", "-c", script)
 		cmd.Env = append(cmd.Env, "TOKEN="+canary, "SSL_CERT_FILE="+s.caFile)
 		directs = append(directs, decode[float64](b, h.execute(cmd).ok()))
@@ -84,7 +86,7 @@ func BenchmarkBrokeredDownload(b *testing.B) {
 			_, peak, _ := strings.Cut(string(status), "VmHWM:")
 			b.ReportMetric(decode[float64](b, strings.Fields(peak)[0])/1024, "keeper-peak-MiB")
 			h.stop()
-			b.ReportMetric((keeper.ProcessState.UserTime()+keeper.ProcessState.SystemTime()).Seconds()/float64(b.N), "daemon-cpu-s/GiB")
+			b.ReportMetric((keeper.ProcessState.UserTime()+keeper.ProcessState.SystemTime()).Seconds()/besideRounds, "daemon-cpu-s/GiB")
 		})
 	}
 }
