@@ -11,6 +11,7 @@ import (
 	"iter"
 	"math/bits"
 	"math/rand/v2"
+	"slices"
 	"sort"
 
 	"abadge-sandbox/internal/secret"
@@ -171,16 +172,22 @@ func (m *Masker) scan(data []byte, yield func(span) bool) bool {
 
 // probe returns the first of at, at+stride, … whose gram passes the filter, or -1.
 func (m *Masker) probe(data []byte, at int) int {
-	for stride := m.stride; at+gramSize <= len(data); at += stride {
-		h := m.hash(data[at : at+gramSize])
+	// Most of a download's masking is this loop. Written so, it stays in registers
+	// and has few bounds checks.
+	data = slices.Clip(data)
+	k0, k1, stride := m.key[0], m.key[1], uint(m.stride)
+	for i := uint(at); i+gramSize <= uint(len(data)); i += stride {
+		h := mix(k0, k1, (*[gramSize]byte)(data[i:i+gramSize]))
 		if m.filter[h>>(70-filterBits)]&(1<<(h%64)) != 0 {
-			return at
+			return int(i)
 		}
 	}
 	return -1
 }
 
-func (m *Masker) hash(b []byte) uint64 {
-	hi, lo := bits.Mul64(binary.LittleEndian.Uint64(b)^m.key[0], binary.LittleEndian.Uint64(b[8:])^m.key[1])
+func (m *Masker) hash(b []byte) uint64 { return mix(m.key[0], m.key[1], (*[gramSize]byte)(b)) }
+
+func mix(k0, k1 uint64, b *[gramSize]byte) uint64 {
+	hi, lo := bits.Mul64(binary.LittleEndian.Uint64(b[:8])^k0, binary.LittleEndian.Uint64(b[8:])^k1)
 	return hi ^ lo
 }
