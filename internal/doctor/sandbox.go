@@ -87,11 +87,15 @@ func probe(dir string, mode policy.Workspace) error {
 	}
 	defer sandbox.Close()
 	const file = policy.SecretsDir + "/probe"
-	streams, err := sandbox.Start(ns.Command{
+	err = sandbox.Prepare(ns.Command{
 		Argv: []string{"/bin/sh", "-c", "test -s " + file}, Dir: "/",
 		Files:  []ns.File{{Path: file, Data: []byte("probe")}},
 		Listen: []ns.Address{{Network: "tcp", Address: "127.0.0.2:443"}},
 	})
+	if err != nil {
+		return err
+	}
+	streams, err := sandbox.Start()
 	if err != nil {
 		return err
 	} else if streams != nil {

@@ -106,16 +106,13 @@ func (k *Keeper) forget(r *run) {
 }
 
 // execute runs the command to its end and records how that came.
-func (k *Keeper) execute(r *run, command ns.Command, stdin []byte, release func()) {
+func (k *Keeper) execute(r *run, stdin []byte, release func()) {
 	defer r.sandbox.Close()
 	deadline := time.AfterFunc(r.timeout, func() { r.stop(wire.Timeout) })
 	defer deadline.Stop()
 	unwatch := context.AfterFunc(r.ctx, func() { _ = r.sandbox.Kill() })
 	began := time.Now()
-	streams, err := r.sandbox.Start(command)
-	for _, entry := range command.Env {
-		clear(entry)
-	}
+	streams, err := r.sandbox.Start()
 	close(r.started)
 	startedForSure := err == nil
 	var exit ns.Exit

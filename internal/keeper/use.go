@@ -160,11 +160,22 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 		return nil, err
 	}
 	command, err := a.command(c)
+	defer func() {
+		for _, entry := range command.Env {
+			clear(entry)
+		}
+	}()
 	if err != nil {
 		return nil, err
 	}
 	sandbox, err := a.sandbox()
 	if err != nil {
+		return nil, err
+	}
+	stdin := c.stdin(args)
+	command.Stdin = len(stdin) > 0 || c.server != nil
+	// Init works on this while the row goes to disk.
+	if err := sandbox.Prepare(command); err != nil {
 		return nil, err
 	}
 	entry.RunID = audit.NewRunID()
@@ -174,9 +185,7 @@ func (k *Keeper) start(c *call, args wire.UseSecret, entry audit.Call) (r *run, 
 		r.abandon()
 		return nil, err
 	}
-	stdin := c.stdin(args)
-	command.Stdin = len(stdin) > 0 || c.server != nil
-	k.busy.Go(func() { k.execute(r, command, stdin, release) })
+	k.busy.Go(func() { k.execute(r, stdin, release) })
 	<-r.started
 	return r, nil
 }

@@ -1,13 +1,11 @@
 package ns
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"sync"
 	"syscall"
@@ -44,10 +42,14 @@ func runInit() {
 		return
 	}
 	first, _, err := link.Receive[order](conn)
-	if err != nil || first.Start == nil {
+	if err != nil || first.Prepare == nil {
 		return
 	}
-	exit := p.run(first.Start)
+	command, trouble := p.arrange(first.Prepare)
+	if second, _, err := link.Receive[order](conn); err != nil || !second.Start {
+		return
+	}
+	exit := p.run(command, trouble)
 	if link.Send(conn, report{Exit: &exit}) != nil {
 		return
 	}
@@ -87,7 +89,7 @@ func (p *initProcess) prepare() error {
 // rehearse pays in the pool what a first use costs: page faults, and the JSON
 // package learning the types. The results are of no interest.
 func rehearse() {
-	data, _ := json.Marshal(order{Start: &Command{Argv: []string{"x"}, Env: [][]byte{{0}}, Files: []File{{}}, Listen: []Address{{}}}})
+	data, _ := json.Marshal(order{Prepare: &Command{Argv: []string{"x"}, Env: [][]byte{{0}}, Files: []File{{}}, Listen: []Address{{}}}})
 	_ = json.Unmarshal(data, new(order))
 	_, _ = json.Marshal(report{Exit: &Exit{}})
 	_, _ = exec.LookPath("/")
@@ -162,8 +164,12 @@ func (p *initProcess) obey() {
 	}
 }
 
-func (p *initProcess) run(c *Command) Exit {
-	pid, trouble := p.start(c)
+// run starts c, unless there was trouble in arranging it, and sees it to its end.
+func (p *initProcess) run(c *pending, trouble Trouble) Exit {
+	var pid int
+	if trouble == NoTrouble {
+		pid, trouble = p.start(c)
+	}
 	go p.obey()
 	switch trouble {
 	case NoTrouble:
@@ -174,107 +180,7 @@ func (p *initProcess) run(c *Command) Exit {
 	}
 	exit := Exit{Code: reap(pid)}
 	if exit.Code == 0 && len(c.Keep) > 0 {
-		exit.Trouble = p.keep(c)
+		exit.Trouble = p.keep(c.Command)
 	}
 	return exit
-}
-
-func (p *initProcess) start(c *Command) (pid int, trouble Trouble) {
-	for _, f := range c.Files {
-		if p.writeFile(f) != nil {
-			return 0, CannotPrepare
-		}
-	}
-	ours, theirs, err := openStreams(c)
-	defer link.Close(ours)
-	defer link.Close(theirs)
-	if err != nil || len(c.Argv) == 0 {
-		return 0, CannotPrepare
-	}
-	if os.Chdir(c.Dir) != nil {
-		return 0, NoDirectory
-	}
-	env := make([]string, len(c.Env))
-	for i, entry := range c.Env {
-		env[i] = string(entry)
-		if path, ok := bytes.CutPrefix(entry, []byte("PATH=")); ok && os.Setenv("PATH", string(path)) != nil {
-			return 0, CannotPrepare
-		}
-	}
-	program, err := exec.LookPath(c.Argv[0])
-	if err == nil {
-		pid, err = syscall.ForkExec(program, c.Argv, &syscall.ProcAttr{Env: env, Files: []uintptr{theirs[0].Fd(), theirs[1].Fd(), theirs[2].Fd()}})
-	}
-	switch {
-	case errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist):
-		return 0, NoProgram
-	case errors.Is(err, unix.E2BIG):
-		return 0, ArgumentsTooLong
-	case err != nil:
-		return 0, CannotExecute
-	}
-	if link.Send(p.conn, report{Started: true}, ours...) != nil {
-		// The keeper is gone, which obey will find next.
-		return 0, CannotPrepare
-	}
-	return pid, NoTrouble
-}
-
-func (p *initProcess) writeFile(f File) error {
-	path := rootDir + f.Path
-	if err := p.tmpfs.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	how := os.O_TRUNC
-	if f.Append {
-		how = os.O_APPEND
-	}
-	file, err := p.tmpfs.OpenFile(path, os.O_WRONLY|os.O_CREATE|how, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(f.Data)
-	return errors.Join(err, file.Close())
-}
-
-// openStreams returns the files for the keeper, and the command's three. Init
-// makes the pipes because /dev/stdout cannot reopen one that another uid made.
-func openStreams(c *Command) (ours, theirs []*os.File, err error) {
-	pipe := func(ourEnd int) *os.File {
-		var fds [2]int
-		if err = errors.Join(err, unix.Pipe2(fds[:], unix.O_CLOEXEC)); err != nil {
-			return nil
-		}
-		err = unix.SetNonblock(fds[ourEnd], true)
-		ours = append(ours, os.NewFile(uintptr(fds[ourEnd]), "pipe"))
-		return os.NewFile(uintptr(fds[1-ourEnd]), "pipe")
-	}
-	theirs = []*os.File{os.Stdin, pipe(0), pipe(0)}
-	if c.Stdin {
-		theirs[0] = pipe(1)
-	}
-	for _, address := range c.Listen {
-		listener, listenErr := listen(address)
-		ours, err = append(ours, listener), errors.Join(err, listenErr)
-	}
-	return ours, theirs, err
-}
-
-// reap waits for the command, then kills and waits for all that it left.
-func reap(command int) (code int) {
-	for {
-		var status unix.WaitStatus
-		pid, err := unix.Wait4(-1, &status, unix.WALL, nil)
-		if errors.Is(err, unix.ECHILD) {
-			return code
-		}
-		if pid != command {
-			continue
-		}
-		if code = status.ExitStatus(); status.Signaled() {
-			code = 128 + int(status.Signal())
-		}
-		// ESRCH only says that it left nothing.
-		_ = unix.Kill(-1, unix.SIGKILL)
-	}
 }

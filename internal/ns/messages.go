@@ -77,10 +77,12 @@ type setup struct {
 	MaxKept   int64
 }
 
-// An order goes from keeper to init: one Start, then any number of Unlink.
+// An order goes from keeper to init: Prepare, Start, then any number of Unlink.
+// Until Start, nothing but init runs in the sandbox.
 type order struct {
-	Start  *Command `json:",omitempty"`
-	Unlink string   `json:",omitempty"`
+	Prepare *Command `json:",omitempty"`
+	Start   bool     `json:",omitempty"`
+	Unlink  string   `json:",omitempty"`
 }
 
 // Command is what a sandbox runs. This is the only message that holds values.

@@ -56,7 +56,7 @@ func TestTheLaunchersVocabularyIsClosed(t *testing.T) {
 func FuzzMessages(f *testing.F) {
 	for _, body := range []string{
 		`{"Seq":1,"Claim":[{"Name":"g","Fingerprint":"f"}]}`, `{"Exit":{"Code":1,"Trouble":2}}`,
-		`{"Start":{"Argv":["a"],"Env":["QT1i"],"Files":[{"Path":"/a","Data":"YQ=="}],"Listen":[{"Network":"tcp"}]}}`,
+		`{"Prepare":{"Argv":["a"],"Env":["QT1i"],"Files":[{"Path":"/a","Data":"YQ=="}],"Listen":[{"Network":"tcp"}]}}`,
 	} {
 		f.Add(frame(body))
 	}

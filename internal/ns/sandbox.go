@@ -10,10 +10,12 @@ import (
 
 // Sandbox is the keeper's handle on one claimed sandbox.
 type Sandbox struct {
-	launcher *Launcher
-	id       uint64
-	conn     *link.Conn
-	exit     *Exit // if the command never started
+	launcher  *Launcher
+	id        uint64
+	conn      *link.Conn
+	stdin     bool
+	listeners int
+	exit      *Exit // if the command never started
 }
 
 // Streams are the keeper's ends of a running command. The keeper closes them.
@@ -26,18 +28,27 @@ type Streams struct {
 // ErrLost reports that init ended without a word, as when it is killed.
 var ErrLost = errors.New("the sandbox was lost")
 
-// Start runs command. If there are no streams and no error, the command could
-// not be started, and Wait says why.
-func (s *Sandbox) Start(command Command) (*Streams, error) {
-	if link.Send(s.conn, order{Start: &command}) != nil {
+// Prepare has init make all ready for command, and does not wait for that.
+func (s *Sandbox) Prepare(command Command) error {
+	s.stdin, s.listeners = command.Stdin, len(command.Listen)
+	if link.Send(s.conn, order{Prepare: &command}) != nil {
+		return ErrLost
+	}
+	return nil
+}
+
+// Start runs the prepared command. If there are no streams and no error, the
+// command could not be started, and Wait says why.
+func (s *Sandbox) Start() (*Streams, error) {
+	if link.Send(s.conn, order{Start: true}) != nil {
 		return nil, ErrLost
 	}
 	r, files, err := link.Receive[report](s.conn)
 	pipes := 2
-	if command.Stdin {
+	if s.stdin {
 		pipes++
 	}
-	if err != nil || !r.Started || len(files) != pipes+len(command.Listen) {
+	if err != nil || !r.Started || len(files) != pipes+s.listeners {
 		link.Close(files)
 		if s.exit = r.Exit; err != nil || s.exit == nil {
 			return nil, ErrLost
@@ -45,7 +56,7 @@ func (s *Sandbox) Start(command Command) (*Streams, error) {
 		return nil, nil
 	}
 	streams := &Streams{Stdout: files[0], Stderr: files[1], Listeners: files[pipes:]}
-	if command.Stdin {
+	if s.stdin {
 		streams.Stdin = files[2]
 	}
 	return streams, nil
