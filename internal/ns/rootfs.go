@@ -48,6 +48,7 @@ var hostBundles = []string{CABundle, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/s
 // is not the host's lies on one tmpfs, whose size is the scratch cap.
 type tree struct {
 	dir, root string
+	writable  string // root, by a mount that is never made read-only
 	uid       int
 	stamps    []stamp
 	forInit   []*os.File
@@ -78,7 +79,7 @@ func (b *builder) stage(name string, s spec, uid int) (*tree, error) {
 	if err != nil {
 		return t, err
 	}
-	t.forInit = append(t.forInit, writable)
+	t.forInit, t.writable = append(t.forInit, writable), filepath.Join(fdPath(writable), rootDir)
 	t.mkdir(t.root, 0o755)
 	t.remount("/")
 	t.system()
@@ -95,7 +96,7 @@ func (b *builder) stage(name string, s spec, uid int) (*tree, error) {
 		t.err = b.mountWorkspace(t, s)
 	}
 	t.do(func() error {
-		return unix.MountSetattr(unix.AT_FDCWD, t.root, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+		return os.NewSyscallError("mount_setattr", unix.MountSetattr(unix.AT_FDCWD, t.root, 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
 	})
 	return t, t.err
 }
@@ -126,7 +127,9 @@ func (t *tree) mkdir(path string, mode fs.FileMode) {
 
 func (t *tree) write(path string, data []byte) {
 	t.mkdir(filepath.Dir(t.root+path), 0o755)
-	t.do(func() error { return os.WriteFile(t.root+path, data, 0o644) })
+	// Another sandbox's fork can hold a copy of this descriptor for a while, and a
+	// mount with a file open for writing cannot be made read-only.
+	t.do(func() error { return os.WriteFile(t.writable+path, data, 0o644) })
 	t.own(t.root + path)
 }
 

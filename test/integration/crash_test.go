@@ -152,21 +152,27 @@ func TestNothingOutlivesTheDaemon(t *testing.T) {
 	}
 }
 
+// strace follows the process pid until the test ends, and returns what it prints.
+func (h *host) strace(pid int, options ...string) *lockedBuffer {
+	trace := h.command(0, needProgram(h.t, "strace"), append(options, "-f", "-p", fmt.Sprint(pid))...)
+	calls := &lockedBuffer{}
+	trace.Stderr = calls
+	must(h.t, trace.Start())
+	h.t.Cleanup(func() {
+		_ = trace.Process.Kill()
+		_ = trace.Wait()
+	})
+	eventually(h.t, "strace is attached", func() bool { return strings.Contains(calls.String(), "attached") })
+	return calls
+}
+
 // A kill cannot show whether a commit would outlast a power cut. The order of the
 // keeper's system calls can: a sync of the log's journal, and only then the command.
 func TestTheRowIsOnDiskBeforeTheCommandStarts(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, multiUser)
 	c := h.serve(open())
-	trace := h.command(0, needProgram(t, "strace"), "-f", "-y", "-e", "pwrite64,fdatasync,fsync,sendmsg", "-p", fmt.Sprint(h.keeperPID()))
-	var calls lockedBuffer
-	trace.Stderr = &calls
-	must(t, trace.Start())
-	defer func() {
-		_ = trace.Process.Kill()
-		_ = trace.Wait()
-	}()
-	eventually(t, "strace is attached", func() bool { return strings.Contains(calls.String(), "attached") })
+	calls := h.strace(h.keeperPID(), "-y", "-e", "pwrite64,fdatasync,fsync,sendmsg")
 	c.exits(0, shell("true"))
 	synced := func(calls string) bool {
 		write, sync := strings.LastIndex(calls, "pwrite64("), strings.LastIndex(calls, "fdatasync(")

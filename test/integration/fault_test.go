@@ -5,7 +5,9 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"abadge-sandbox/internal/wire"
 )
@@ -85,7 +87,7 @@ func TestOneAgentCannotStopAnother(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, multiUser)
 	otherUID := newUID()
-	c := h.serve(effectGrant+"pids = 40\nmemory = '64MiB'\nscratch = '8MiB'\ntimeout = '3s'",
+	c := h.serve(effectGrant+fmt.Sprintf("pids = 40\nmemory = '64MiB'\nscratch = '8MiB'\ntimeout = '%v'", patience/10),
 		fmt.Sprintf("[agent.other]\nuser = '%d'\n[grant.other]\nlevel = 'open'\nagent = 'other'\nitem = 'token'", otherUID))
 	other := h.connectTo(h.command(otherUID, binary, "mcp"), nil, nil)
 
@@ -121,4 +123,24 @@ func TestOneAgentCannotStopAnother(t *testing.T) {
 		t.Error("run exited 0 with its output cut off")
 	}
 	other.exits(0, shell("true"))
+}
+
+// Between its fork and its exec, one sandbox's first process holds whatever the
+// launcher had open for the others. strace makes those moments long.
+func TestSandboxesThatAreBuiltAtOnceDoNotHinderEachOther(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, multiUser)
+	// Mapping a workspace would make them take turns.
+	c := h.serve(open(`workspace = "none"`))
+	h.strace(h.launcherPID(), "-e", "write,execve", "-e", "inject=write:delay_enter=5ms", "-e", "inject=execve:delay_enter=200ms")
+	var calls sync.WaitGroup
+	for range 8 {
+		calls.Go(func() {
+			if _, refusal := c.try("use_secret", command("true")); refusal != nil {
+				t.Error(refusal.Message)
+			}
+		})
+		time.Sleep(60 * time.Millisecond)
+	}
+	calls.Wait()
 }

@@ -210,7 +210,9 @@ func TestADanglingResolvConf(t *testing.T) {
 	eachMode(t, func(t *testing.T, h *host) {
 		h.addItem("token", canary)
 		h.setPolicy(open())
-		h.startCommand(h.inNamespace("mount -t tmpfs -o mode=755 x /etc; ln -s /gone /etc/resolv.conf; ln -s /gone /etc/localtime", h.ownerUID, "daemon"))
+		// The accounts stay, since the keeper's may be among them.
+		const bareEtc = "{ mount -t tmpfs -o mode=755 x /etc; install -m 644 /dev/stdin /etc/passwd; } </etc/passwd"
+		h.startCommand(h.inNamespace(bareEtc+"; ln -s /gone /etc/resolv.conf; ln -s /gone /etc/localtime", h.ownerUID, "daemon"))
 		h.connect().exits(0, shell("test -f /etc/resolv.conf"))
 	})
 }
