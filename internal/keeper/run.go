@@ -105,9 +105,13 @@ func (k *Keeper) forget(r *run) {
 	r.output.drop()
 }
 
+// replyTime lets a reply reach its caller before the kernel's teardown of the
+// emptied sandbox competes with it.
+const replyTime = time.Millisecond
+
 // execute runs the command to its end and records how that came.
 func (k *Keeper) execute(r *run, stdin []byte, release func()) {
-	defer r.sandbox.Close()
+	defer func() { time.AfterFunc(replyTime, r.sandbox.Close) }()
 	deadline := time.AfterFunc(r.timeout, func() { r.stop(wire.Timeout) })
 	defer deadline.Stop()
 	unwatch := context.AfterFunc(r.ctx, func() { _ = r.sandbox.Kill() })

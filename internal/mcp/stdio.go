@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -140,6 +141,8 @@ func (s *session) dispatch(ctx context.Context, calls *sync.WaitGroup, mcpServer
 		defer cancel(nil)
 		s.answer(ctx, mcpServer, id, line)
 	})
+	// The next read blocks, and would hold the one processor until the runtime notices.
+	runtime.Gosched()
 }
 
 func (s *session) answer(ctx context.Context, mcpServer *server.MCPServer, id mcp.RequestId, line []byte) {
