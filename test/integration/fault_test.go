@@ -3,6 +3,7 @@ package integration
 import (
 	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"strings"
 	"sync"
@@ -123,6 +124,29 @@ func TestOneAgentCannotStopAnother(t *testing.T) {
 		t.Error("run exited 0 with its output cut off")
 	}
 	other.exits(0, shell("true"))
+}
+
+func TestAStalledUpstream(t *testing.T) {
+	t.Parallel()
+	needProgram(t, "curl")
+	h, hungUp := anyHost(t), make(chan struct{}, 2)
+	s := h.webService(func(_ http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/stall" {
+			<-r.Context().Done()
+			hungUp <- struct{}{}
+		}
+	})
+	c := h.serve(s.brokered())
+	stalled := c.run(shell(curlWithToken + s.url + "/stall").with(args{"background": true, "timeoutSeconds": (patience / 10).Seconds()}))
+	eventually(t, "the request arrives", func() bool { return len(s.requests()) > 0 })
+	c.exits(0, shell(curlWithToken+s.url+"/well"))
+	if r := c.wait(stalled); r.Status != wire.Timeout {
+		t.Fatalf("got %+v", r)
+	}
+	<-hungUp
+	if got := s.requests(); len(got) != 2 {
+		t.Errorf("the service got %d requests, want one from each run", len(got))
+	}
 }
 
 // Between its fork and its exec, one sandbox's first process holds whatever the
