@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -43,19 +44,26 @@ func (w *Watch) add(path string, events uint32) {
 	}
 	watch := func(path string, events uint32) {
 		_, err := unix.InotifyAddWatch(int(w.Fd()), path, events|unix.IN_MASK_ADD)
-		// What is missing shows up in the watch on its directory. A directory that
-		// the daemon may pass but not read is not its operator's to rename.
+		// What is missing shows up in the watch on the last directory that is there.
+		// A directory that the daemon may pass but not read is not its operator's to rename.
 		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.EACCES) {
 			w.Blind = true
 		}
 	}
-	for _, n := range trail(path) {
-		if !w.added[n.path] && n.mode&fs.ModeSymlink != 0 {
-			watch(n.path, replaced|unix.IN_ATTRIB|unix.IN_DONT_FOLLOW)
-		} else if !w.added[n.path] {
-			watch(n.path, replaced)
+	// The way may change before its watches are in place, so it is traced until it stands still.
+	var watched []node
+	for nodes := trail(path); !slices.Equal(nodes, watched); watched, nodes = nodes, trail(path) {
+		for _, n := range nodes {
+			if !w.added[n.path] && n.mode&fs.ModeSymlink != 0 {
+				watch(n.path, replaced|unix.IN_ATTRIB|unix.IN_DONT_FOLLOW)
+			} else if !w.added[n.path] {
+				watch(n.path, replaced)
+			}
+			w.added[n.path] = true
 		}
-		w.added[n.path] = true
+		if len(nodes) > 0 && !exists(path) {
+			watch(nodes[len(nodes)-1].path, entriesChange)
+		}
 	}
 	watch(path, events)
 }

@@ -283,7 +283,9 @@ func TestAPolicyBehindALinkThatIsRepointed(t *testing.T) {
 		c.exits(0, shell("true"))
 		h.execute(h.command(os.Geteuid(), "ln", "-sfn", "two", "current")).ok()
 		c.refused(wire.PermissionDenied, "use_secret", shell("true"))
-		h.execute(h.command(os.Geteuid(), "sh", "-c", "mv two old && mv one two")).ok()
+		must(t, os.Rename(h.dir+"/two", h.dir+"/old"))
+		c.refused(wire.PolicyInvalid, "use_secret", shell("true"))
+		must(t, os.Rename(h.dir+"/one", h.dir+"/two"))
 		c.exits(0, shell("true"))
 	})
 }
