@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -62,11 +63,15 @@ func TestPooledSandboxesSeeTheWorkspaceAsItIs(t *testing.T) {
 	eachMode(t, func(t *testing.T, h *host) {
 		c := h.serve(open())
 		for i := range 6 {
+			// The pool must be at rest first: a build that finds no workspace is not tried again.
+			eventually(t, "the pool is ready", func() bool {
+				pool := children(h.launcherPID())
+				return len(pool) > 0 && !slices.ContainsFunc(pool, func(pid int) bool { return procNumber(pid, "status", "Seccomp") != 2 })
+			})
 			if i%2 == 1 {
 				must(t, os.RemoveAll(h.workspace))
 				h.mkdir(h.workspace, h.agentUID)
 			}
-			eventually(t, "a sandbox is ready", func() bool { return len(children(h.launcherPID())) >= 1 })
 			h.workFile("n", fmt.Sprint(i))
 			c.exits(i, shell("exit $(cat n)"))
 		}
